@@ -1,0 +1,43 @@
+"""Cuts a micro-batch into slices, along its batch or its sequence."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+SplitDim = Literal["batch", "seq", "none"]
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A rectangle of a [batch, sequence] micro-batch."""
+
+    index: int
+    count: int
+    rows: range
+    positions: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.positions)
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """This slice's part of a [batch, sequence, ...] tensor."""
+        return tensor[self.rows.start : self.rows.stop, self.positions.start : self.positions.stop]
+
+
+def cut(size: int, parts: int) -> list[range]:
+    """`parts` consecutive ranges that cover `size`. The first ones are longer by one, and the last may be empty."""
+    each, extra = divmod(size, parts)
+    return [range(i * each + min(i, extra), (i + 1) * each + min(i + 1, extra)) for i in range(parts)]
+
+
+def split(batch: int, length: int, dim: SplitDim, count: int = 2) -> list[Slice]:
+    """At most `count` slices, none of them empty."""
+    if dim not in ("batch", "seq", "none") or count < 1:
+        raise ValueError(f"cannot make {count} slices along {dim!r}: ask for 1 or more, along batch, seq or none")
+    if dim == "seq":
+        boxes = [(range(batch), positions) for positions in cut(length, min(count, length))]
+    else:
+        boxes = [(rows, range(length)) for rows in cut(batch, min(count, batch) if dim == "batch" else 1)]
+    return [Slice(index, len(boxes), rows, positions) for index, (rows, positions) in enumerate(boxes)]

@@ -1,0 +1,61 @@
+"""How the work is laid out and computed. None of it changes the model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron.config.flag import flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig:
+    """Layout"""
+
+    tensor_model_parallel_size: int = flag(1, "Ranks that share each layer.", aliases=("--model-parallel-size",))
+    context_parallel_size: int = flag(
+        1, "Ranks that share each sequence (Ulysses).", aliases=("--ds-sequence-parallel-size",)
+    )
+    pipeline_model_parallel_size: int = flag(1, "Pipeline stages.")
+    expert_model_parallel_size: int = flag(1, "Data-parallel ranks that share each layer's experts.")
+    num_layers_per_virtual_pipeline_stage: int | None = flag(None, "Interleave the pipeline, in chunks of this size.")
+    num_virtual_stages_per_pipeline_rank: int | None = flag(None, "Interleave the pipeline, with this many chunks.")
+    decoder_first_pipeline_num_layers: int | None = flag(None, "Layers of the first stage.")
+    decoder_last_pipeline_num_layers: int | None = flag(None, "Layers of the last stage.")
+    activation_sharding: Literal["none", "sequence", "hidden"] = flag("none", "Cut the residual stream over TP ranks.")
+    zero_stage: Literal[0, 1, 2, 3] = flag(0, "Shard the optimizer (1), also gradients (2), also weights (3).")
+    fsdp_size: int | None = flag(None, "Shard in groups of this many ranks, and replicate across them. Default: all.")
+    attention_weight_sharding: Literal["ep", "fsdp", "both", "none"] | None = flag(
+        None, "Axes that shard attention weights under ZeRO 3. Default: ep when EP is above 1, else fsdp."
+    )
+    input_split_dim: Literal["batch", "seq", "none", "auto"] | None = flag(
+        None, "How micro-batches are sliced. Default: batch, seq at micro-batch 1, none with no collective to hide."
+    )
+    input_split_count: int = flag(2, "Slices of each micro-batch. Sizes need not divide.")
+    weight_split_count: int = flag(1, "Column chunks of each row-parallel weight, each with its own collective.")
+    recompute_granularity: Literal["selective", "full"] | None = flag(None, "Recompute activations in backward.")
+    recompute_method: Literal["uniform", "block"] | None = flag(None, "Full: all layers in groups of N, or the first N.")
+    recompute_num_layers: int | None = flag(None, "N of --recompute-method.")
+    distributed_backend: Literal["nccl", "gloo"] = flag("nccl", "Back end on GPUs. CPUs always use gloo.")
+    distributed_timeout_minutes: float = flag(10, "Give up on a rank that is silent for this long.")
+    nccl_communicator_config_path: str | None = flag(None, "YAML file of NCCL options per group.")
+    high_priority_stream_groups: tuple[str, ...] = flag((), "Groups whose NCCL streams get high priority.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig:
+    """Precision and kernels"""
+
+    bf16: bool = flag(False, "Compute in bfloat16, with fp32 master weights.")
+    fp16: bool = flag(False, "Compute in float16, with fp32 master weights and a loss scale.")
+    fp64: bool = flag(False, "Compute in float64, to compare layouts.")
+    fp32_residual_connection: bool = flag(False, "Keep the residual stream in fp32.")
+    main_grads_dtype: Literal["fp32", "bf16"] = flag("fp32", "Type in which gradients are summed and sent.")
+    fp8_format: Literal["e4m3", "hybrid"] | None = flag(None, "FP8 products in the layers' linears.")
+    no_fused_qkv: bool = flag(False, "Separate query, key and value projections.")
+    attention_backend: Literal["auto", "flash", "fused", "unfused", "local"] = flag(
+        "auto", "Attention kernel on GPUs: flash, fused (cuDNN), or unfused and local (the efficient kernel)."
+    )
+    logits_chunk_size: int = flag(2**26, "Most logits that a slice holds at once; past it they are recomputed.")
+    compile: bool = flag(False, "Compile the elementwise work between collectives.")
+    use_transformer_engine: bool = flag(False, "Use Transformer Engine's kernels.")
+    use_apex: bool = flag(False, "Use apex's kernels.")
+    deterministic_mode: bool = flag(False, "Repeatable results on GPUs, at some cost in speed.")

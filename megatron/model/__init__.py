@@ -1,0 +1,1 @@
+"""The GPT model, written once for every layout and split."""
