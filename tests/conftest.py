@@ -1,0 +1,20 @@
+"""Fixtures that every test can use."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before torch is imported. The tests' models are tiny, and a second thread only competes with other ranks.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def reference() -> Path:
+    """The read-only folder of files that real Megatron made: data/, models/ and launch-flags/."""
+    folder = os.environ.get("MEGATRON_REFERENCE_DIR")
+    if not folder:
+        pytest.skip("MEGATRON_REFERENCE_DIR is unset: it names the folder of real Megatron's reference files")
+    if not Path(folder).is_dir():
+        pytest.fail(f"MEGATRON_REFERENCE_DIR is {folder}, which is not a folder", pytrace=False)
+    return Path(folder).resolve()
