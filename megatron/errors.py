@@ -1,5 +1,24 @@
 """The one exception that is shown to users as a message, without a traceback."""
 
+import os
+import sys
+from collections.abc import Callable
+
 
 class UserError(ValueError):
     """Bad input. The text names the flag, file or line, and the fix."""
+
+
+def run_command(main: Callable[[], object]) -> None:
+    """Runs a command's `main`. Bad input ends the process with one message and exit status 1."""
+    try:
+        main()
+        sys.stdout.flush()
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # The reader (`| head`) has what it wanted. Python flushes again at exit, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,1 @@
+"""The commands around training. Each module has a `main(argv)`."""
