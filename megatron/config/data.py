@@ -1,0 +1,102 @@
+"""Where samples come from, and the tokenizer that made them."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron.config.flag import flag
+
+TokenizerType = Literal[
+    "GPT2BPETokenizer",
+    "HuggingFaceTokenizer",
+    "SentencePieceTokenizer",
+    "GPTSentencePieceTokenizer",
+    "Llama2Tokenizer",
+    "TikTokenizer",
+    "NullTokenizer",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerConfig:
+    """Tokenizer"""
+
+    tokenizer_type: TokenizerType = flag("GPT2BPETokenizer", "Kind of tokenizer.")
+    vocab_file: str | None = flag(None, "vocab.json, for GPT2BPETokenizer.")
+    merge_file: str | None = flag(None, "merges.txt, for GPT2BPETokenizer.")
+    tokenizer_model: str | None = flag(
+        None, "SentencePiece model, tiktoken ranks, or Hugging Face folder, file or name."
+    )
+    vocab_size: int | None = flag(None, "Size of NullTokenizer or TikTokenizer. The others have their own.")
+    tokenizer_hf_no_include_special_tokens: bool = flag(False, "Leave out the BOS that a Hugging Face tokenizer adds.")
+    tiktoken_pattern: Literal["v1", "v2"] | None = flag(None, "How TikTokenizer cuts text into words.")
+    tiktoken_num_special_tokens: int = flag(1000, "Ids that TikTokenizer reserves before its ranks.")
+    null_tokenizer_eod_id: int | None = flag(None, "NullTokenizer's end of document. Default: its last id.")
+    null_tokenizer_pad_id: int = flag(-1, "NullTokenizer's padding id, left out of the loss. -1 is none.")
+
+    def problems(self) -> list[str]:
+        least = {"vocab_size": 1, "null_tokenizer_eod_id": 0, "tiktoken_num_special_tokens": 3}
+        return [
+            f"--{name.replace('_', '-')} is {value}; it must be at least {low}."
+            for name, low in least.items()
+            if (value := getattr(self, name)) is not None and value < low
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """Data"""
+
+    data_path: tuple[str, ...] = flag((), "PREFIX..., or WEIGHT PREFIX...: .bin/.idx pairs that --split divides.")
+    split: str | None = flag(None, "Shares of train, valid and test in each file. Default: 969,30,1.")
+    train_data_path: tuple[str, ...] = flag((), "Like --data-path, with whole files for training.")
+    valid_data_path: tuple[str, ...] = flag((), "Like --data-path, with whole files for validation.")
+    test_data_path: tuple[str, ...] = flag((), "Like --data-path, with whole files for the test.")
+    data_args_path: str | None = flag(None, "A file that holds the words of --data-path.")
+    per_split_data_args_path: str | None = flag(None, 'A JSON file with such words under "train", "valid" and "test".')
+    mock_data: bool = flag(False, "Train on synthetic counting sequences.")
+    data_cache_path: str | None = flag(None, "Folder for sample indexes. Default: index-cache/ beside the data.")
+    dataloader_type: Literal["single", "cyclic"] = flag("single", "Read once in order, or reshuffle every pass.")
+    mid_level_dataset_surplus: float = flag(0.005, "Spare samples that each dataset of a weighted blend gets.")
+    eod_mask_loss: bool = flag(False, "No loss on the token that follows an end of document.")
+    reset_position_ids: bool = flag(False, "Learned positions restart after an end of document.")
+    reset_attention_mask: bool = flag(False, "Attention does not reach back over an end of document.")
+    dataloader_inter_document_masking: bool = flag(False, "Both resets, at the sequence bounds of the .idx file.")
+    multiple_validation_sets: bool = flag(False, "Report a loss for each validation dataset, without blending them.")
+    validation_set_names: tuple[str, ...] = flag((), "Names for --multiple-validation-sets. Default: the files'.")
+    continue_datasets: bool = flag(False, "On resume with a new blend or length, go on where each dataset stood.")
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """The train, valid and test shares of `--split`, which sum to 1. Raises ValueError if it has none."""
+        text = "969,30,1" if self.split is None else self.split
+        numbers = [float(word) for word in re.findall(r"[.0-9]+", text)]
+        if len(numbers) > 3 or sum(numbers) == 0 or re.search(r"(?<![.0-9])-[.0-9]|[0-9][eE]", text):
+            raise ValueError(text)
+        return tuple(number / sum(numbers) for number in [*numbers, 0.0, 0.0][:3])
+
+    def problems(self) -> list[str]:
+        found = []
+        per_split = self.train_data_path or self.valid_data_path or self.test_data_path
+        sources = {
+            "--data-path": self.data_path,
+            "--data-args-path": self.data_args_path,
+            "--train-data-path (or valid or test)": per_split,
+            "--per-split-data-args-path": self.per_split_data_args_path,
+            "--mock-data": self.mock_data,
+        }
+        if len(given := [name for name, value in sources.items() if value]) > 1:
+            found.append(f"{' and '.join(given)} each say where the data comes from; keep one.")
+        if self.split is not None and (per_split or self.per_split_data_args_path):
+            found.append("--split divides --data-path only; per-split paths use their whole files. Drop --split.")
+        try:
+            _ = self.shares
+        except ValueError:
+            found.append(f"--split {self.split} must be one to three shares, not all zero, such as 969,30,1.")
+        if not 0 <= self.mid_level_dataset_surplus <= 100:
+            found.append("--mid-level-dataset-surplus must be between 0 and 100, such as 0.005.")
+        if self.validation_set_names and not self.multiple_validation_sets:
+            found.append("--validation-set-names needs --multiple-validation-sets.")
+        if self.continue_datasets and self.dataloader_type == "cyclic":
+            found.append("--continue-datasets needs --dataloader-type single: cyclic keeps no place in a dataset.")
+        return found
