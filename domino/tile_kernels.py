@@ -1,0 +1,230 @@
+"""Kernels that attend to one tile of keys and return the log-sum-exp, so that tiles can be merged.
+
+PyTorch's public attention hides the log-sum-exp, so the fused kernels are reached through private operators.
+`Math` does the same with public ones: it runs anywhere, and is what the others are compared with.
+
+Every kernel takes q [b, s, H, d] and k, v [b, t, G, d], and returns the output [b, s, H, d], the log-sum-exp
+[b, H, s] and whatever its backward needs besides. `backward` is given the output and log-sum-exp *after* merging,
+which makes its result this tile's share of the gradients.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+
+Result = tuple[Tensor, Tensor, Any]
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+class Scores(NamedTuple):
+    """How the products of queries and keys become weights."""
+
+    scale: float
+    dropout: float
+    seed: int
+    causal: bool = False  # only for square tiles, where the kernels agree on what it means
+    bias: Tensor | None = None
+
+
+class TileKernel(Protocol):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Result: ...
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scores: Scores, state: Any
+    ) -> Gradients: ...
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """In fp32, or in float64 if it is already."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def seed_device(device: torch.device, scores: Scores) -> None:
+    """Fused kernels draw their dropout masks from the device's default generator, and take no other."""
+    if scores.dropout and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(scores.seed)
+
+
+def _swap(*tensors: Tensor) -> list[Tensor]:
+    """Between [b, s, H, d] and [b, H, s, d]."""
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+class Math:
+    """Plain products in at least fp32. Heads that share keys are stacked as extra queries, so no key is repeated."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Result:
+        stacked_q, stacked_k, stacked_v = (self._stack(x, k.shape[2]) for x in (q, k, v))
+        logits = self._logits(stacked_q, stacked_k, q.shape[1], scores)
+        peak = logits.amax(-1, keepdim=True)
+        weights = logits.sub_(peak).exp_()
+        total = weights.sum(-1, keepdim=True)
+        if scores.dropout:
+            weights.mul_(self._kept(weights, scores))
+        lse = (peak + total.log()).view(q.shape[0], q.shape[2], q.shape[1])
+        return self._unstack((weights @ stacked_v).div_(total), q), lse, None
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scores: Scores, state: None
+    ) -> Gradients:
+        stacked_grad, stacked_q, stacked_k, stacked_v, stacked_out = (
+            self._stack(x, k.shape[2]) for x in (grad, q, k, v, out)
+        )
+        logits = self._logits(stacked_q, stacked_k, q.shape[1], scores)
+        weights = logits.sub_(lse.reshape(*logits.shape[:3], 1)).exp_()
+        used = self._kept(weights, scores).mul_(weights) if scores.dropout else weights
+        expected = (stacked_grad * stacked_out).sum(-1, keepdim=True)
+        grad_logits = (stacked_grad @ stacked_v.mT).mul_(used).addcmul_(weights, expected, value=-1)
+        return (
+            self._unstack((grad_logits @ stacked_k).mul_(scores.scale), q),
+            self._unstack((grad_logits.mT @ stacked_q).mul_(scores.scale), k),
+            self._unstack(used.mT @ stacked_grad, v),
+        )
+
+    @staticmethod
+    def _stack(x: Tensor, groups: int) -> Tensor:
+        return wide(x).transpose(1, 2).reshape(x.shape[0], groups, -1, x.shape[3])
+
+    @staticmethod
+    def _unstack(x: Tensor, like: Tensor) -> Tensor:
+        batch, length, heads, width = like.shape
+        return x.view(batch, heads, length, width).transpose(1, 2)
+
+    @staticmethod
+    def _logits(q: Tensor, k: Tensor, length: int, scores: Scores) -> Tensor:
+        logits = (q * scores.scale) @ k.mT
+        bias = logits.new_full((length, length), -torch.inf).triu_(1) if scores.causal else scores.bias
+        if bias is not None:
+            logits.view(q.shape[0], -1, length, k.shape[2]).add_(bias)
+        return logits
+
+    @staticmethod
+    def _kept(weights: Tensor, scores: Scores) -> Tensor:
+        """0 where a weight is dropped and 1 / (1 - p) elsewhere. Backward draws it again instead of storing it."""
+        generator = None if weights.is_meta else torch.Generator(weights.device).manual_seed(scores.seed)
+        draws = torch.rand(weights.shape, generator=generator, dtype=torch.float32, device=weights.device)
+        return draws.ge_(scores.dropout).to(weights.dtype).div_(1 - scores.dropout)
+
+
+class Cpu:
+    """PyTorch's flash attention for CPUs: every floating type, a bias, no dropout."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Result:
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
+            *_swap(q, k, v), 0.0, scores.causal, attn_mask=scores.bias, scale=scores.scale
+        )
+        return out.transpose(1, 2), lse, None
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scores: Scores, state: None
+    ) -> Gradients:
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *_swap(grad, q, k, v, out), lse, 0.0, scores.causal, attn_mask=scores.bias, scale=scores.scale
+        )
+        grad_q, grad_k, grad_v = _swap(*grads)
+        return grad_q, grad_k, grad_v
+
+
+class Cudnn:
+    """cuDNN's fused attention: half precision, used here with no bias and no dropout.
+
+    PyTorch caches a backward graph under the strides of q, k and v alone. So the output and its gradient must have
+    the same strides in every call, or a cached graph reads them wrongly: both are always contiguous [b, s, H, d].
+    """
+
+    def whole(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """One causal block, differentiated by PyTorch itself."""
+        results = aten._scaled_dot_product_cudnn_attention.default(*_swap(q, k, v), None, True, 0.0, True, scale=scale)
+        out = results[0].transpose(1, 2)
+        if out.requires_grad:
+            out.register_hook(Tensor.contiguous)
+        return out
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Result:
+        out, lse, _, _, _, _, seed, offset, _ = aten._scaled_dot_product_cudnn_attention.default(
+            *_swap(q, k, v), None, True, 0.0, scores.causal, scale=scores.scale
+        )
+        # Releases differ on whether the log-sum-exp ends in a dimension of 1. Backward gets the shape it gave.
+        return out.transpose(1, 2), lse.view(lse.shape[:3]), (lse.shape, seed, offset)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scores: Scores, state: Any
+    ) -> Gradients:
+        shape, seed, offset = state
+        grads = aten._scaled_dot_product_cudnn_attention_backward.default(
+            *_swap(grad.contiguous(), q, k, v, out.contiguous()),
+            logsumexp=lse.contiguous().view(shape),
+            philox_seed=seed,
+            philox_offset=offset,
+            attn_bias=None,
+            cum_seq_q=None,
+            cum_seq_k=None,
+            max_q=q.shape[1],
+            max_k=k.shape[1],
+            dropout_p=0.0,
+            is_causal=scores.causal,
+            scale=scores.scale,
+        )
+        grad_q, grad_k, grad_v = _swap(*grads)
+        return grad_q, grad_k, grad_v
+
+
+class Efficient:
+    """The memory-efficient CUDA kernel, the only fused one for fp32 and for GPUs before Ampere.
+
+    It wants as many key heads as query heads, so a tile's keys are repeated for the length of the call. Its own
+    window argument is of no use: the backward kernel places the window as if queries and keys began together.
+    """
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Result:
+        seed_device(q.device, scores)
+        out, lse, seed, offset, _, _ = aten._efficient_attention_forward.default(
+            q,
+            *self._per_head(q, k, v, scores),
+            cu_seqlens_q=None,
+            cu_seqlens_k=None,
+            max_seqlen_q=None,
+            max_seqlen_k=None,
+            dropout_p=scores.dropout,
+            custom_mask_type=int(scores.causal),  # 0 is no mask, 1 is causal from the top left
+            compute_log_sumexp=True,
+            scale=scores.scale,
+        )
+        # The log-sum-exp comes padded to a multiple of 32 queries, and backward reads the padding.
+        return out, lse[..., : q.shape[1]], (lse.shape[2], seed, offset)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scores: Scores, state: Any
+    ) -> Gradients:
+        padded, seed, offset = state
+        grad_q, grad_k, grad_v, _ = aten._efficient_attention_backward.default(
+            grad,
+            q,
+            *self._per_head(q, k, v, scores),
+            out=out.contiguous(),
+            cu_seqlens_q=None,
+            cu_seqlens_k=None,
+            max_seqlen_q=q.shape[1],
+            max_seqlen_k=k.shape[1],
+            logsumexp=F.pad(lse, (0, padded - q.shape[1]), value=torch.inf).contiguous(),
+            dropout_p=scores.dropout,
+            philox_seed=seed,
+            philox_offset=offset,
+            custom_mask_type=int(scores.causal),
+            bias_requires_grad=False,
+            scale=scores.scale,
+        )
+        if k.shape[2] != q.shape[2]:
+            grad_k, grad_v = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (grad_k, grad_v))
+        return grad_q, grad_k, grad_v
+
+    @staticmethod
+    def _per_head(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Tensor, Tensor | None]:
+        batch, _, heads, _ = q.shape
+        if k.shape[2] != heads:
+            k, v = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (k, v))
+        return k, v, None if scores.bias is None else scores.bias.expand(batch, heads, -1, -1)
