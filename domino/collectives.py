@@ -1,0 +1,121 @@
+"""Collectives that overlap in both passes.
+
+Each is two autograd nodes with a yield between them. The first launches in forward and waits in backward; the
+second waits in forward and launches in backward. Whatever other slices compute in between hides both.
+
+A collective's backward is its transpose: all-reduce for all-reduce, reduce-scatter for all-gather, the reverse
+all-to-all. So the gradient of an activation that every rank holds is a *partial sum* on each rank. Two things follow:
+a loss that every rank computes is seeded with 1 / ranks, and the gradients of parameters that every rank holds are
+summed over the group before they are used.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from domino.group import Group, Pending
+from domino.link import Link
+from domino.scheduler import Step
+
+
+def all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Step[Tensor]:
+    """The sum of `x` over the group. `overwrite` saves a copy when nothing else needs `x`, backward included."""
+    # The gradient that arrives also flows down the residual, so it is never reduced in place.
+    there = group.all_reduce if overwrite else lambda t: group.all_reduce(_copy(t))
+    return _overlapped(x, group, there, lambda grad: group.all_reduce(_copy(grad)))
+
+
+def all_gather(x: Tensor, group: Group, sizes: Sequence[int] | None = None, dim: int = 0) -> Step[Tensor]:
+    """Every rank's `x`, joined along `dim`: 0, or 1 for matrices. `sizes` are their lengths there, if they differ."""
+    return _overlapped(
+        x, group, lambda t: group.all_gather(t, sizes, dim), lambda g: group.reduce_scatter(g, sizes, dim)
+    )
+
+
+def reduce_scatter(x: Tensor, group: Group, sizes: Sequence[int] | None = None, dim: int = 0) -> Step[Tensor]:
+    """This rank's part, along `dim`, of the sum of `x` over the group."""
+    return _overlapped(
+        x, group, lambda t: group.reduce_scatter(t, sizes, dim), lambda g: group.all_gather(g, sizes, dim)
+    )
+
+
+def all_to_all(x: Tensor, group: Group, send: Sequence[int], receive: Sequence[int]) -> Step[Tensor]:
+    """Sends `send[r]` rows of `x` to each rank r, and joins the `receive[r]` rows that come from it."""
+    return _overlapped(
+        x, group, lambda t: group.all_to_all(t, send, receive), lambda g: group.all_to_all(g, receive, send)
+    )
+
+
+def to_host(x: Tensor) -> Step[Tensor]:
+    """`x` on the CPU. From a GPU, other slices are fed meanwhile, and then only this copy is waited for."""
+    if not x.is_cuda:
+        return x
+    host = torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x, non_blocking=True)
+    copied = torch.cuda.Event()
+    copied.record()
+    yield
+    copied.synchronize()
+    return host
+
+
+class _Flight:
+    """Links the two nodes of one collective."""
+
+    __slots__ = ("back", "link", "pending", "slice", "there")
+
+    def __init__(self, link: Link, there: Callable[[Tensor], Pending], back: Callable[[Tensor], Pending]) -> None:
+        self.link, self.slice, self.there, self.back = link, link.slice, there, back
+        self.pending: Pending | None = None
+
+    def land(self) -> Tensor:
+        assert self.pending is not None
+        pending, self.pending = self.pending, None
+        self.link.fill()
+        return pending.wait()
+
+
+def _overlapped(
+    x: Tensor, group: Group, there: Callable[[Tensor], Pending], back: Callable[[Tensor], Pending]
+) -> Step[Tensor]:
+    if group.size == 1:
+        return x
+    flight = _Flight(group.link, there, back)
+    # The token is on x's device: autograd keeps its order only among the nodes of one device.
+    token = _Start.apply(x, flight)
+    del x
+    yield
+    return _Finish.apply(token, flight)
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, flight: _Flight) -> Tensor:
+        ctx.flight = flight
+        flight.pending = flight.there(x.detach())
+        return x.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        flight = ctx.flight
+        flight.link.turn(flight.slice, backward=True)
+        return flight.land(), None
+
+
+class _Finish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, flight: _Flight) -> Tensor:
+        ctx.flight = flight
+        return flight.land()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        flight = ctx.flight
+        flight.link.turn(flight.slice, backward=True)
+        flight.pending = flight.back(grad)
+        return grad.new_empty(0), None
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,155 @@
+"""Asynchronous operations on a group of ranks, without autograd. Parts may be uneven, or empty."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from domino.link import Launch, Link
+
+# PyTorch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Pending:
+    """An operation in flight. It keeps its buffers alive until `wait`, which may be called again."""
+
+    __slots__ = ("_finish", "_launch", "_link", "_result", "_work")
+
+    def __init__(self, result: Tensor, link: Link, launch: Launch | None = None, work: Any = None) -> None:
+        self._result, self._link, self._launch, self._work = result, link, launch, work
+        self._finish: Callable[[Tensor], Tensor] | None = None
+
+    def then(self, finish: Callable[[Tensor], Tensor]) -> Pending:
+        """Has `wait` pass the result through `finish`."""
+        earlier = self._finish
+        self._finish = finish if earlier is None else lambda result: finish(earlier(result))
+        return self
+
+    def wait(self) -> Tensor:
+        if self._launch is not None:
+            self._link.wait(self._launch, self._work, self._result.is_cuda)
+            self._launch = self._work = None
+        if self._finish is not None:
+            self._result, self._finish = self._finish(self._result), None
+        return self._result
+
+
+class Group:
+    """A process group, or this rank alone (`None`), where every operation returns its input."""
+
+    def __init__(self, process_group: dist.ProcessGroup | None, link: Link | None = None, name: str = "group") -> None:
+        self.process_group, self.link, self.name = process_group, link or Link(), name
+        if process_group is None:
+            self.ranks: tuple[int, ...] = (dist.get_rank() if dist.is_initialized() else 0,)
+            self.rank, self._gloo = 0, False
+        else:
+            self.ranks = tuple(dist.get_process_group_ranks(process_group))
+            self.rank, self._gloo = process_group.rank(), dist.get_backend(process_group) == "gloo"
+        self.size = len(self.ranks)
+
+    def all_reduce(self, x: Tensor) -> Pending:
+        """Sums `x` over the group. A contiguous `x` is overwritten."""
+        if self.size == 1:
+            return Pending(x, self.link)
+        x = x.contiguous()  # gloo would reduce the wrong elements of a strided view
+        return self._start("all_reduce", x.nbytes, x, dist.all_reduce, x)
+
+    def all_gather(self, x: Tensor, sizes: Sequence[int] | None = None, dim: int = 0) -> Pending:
+        """Joins every rank's `x` along `dim`, which is 0, or 1 for matrices. `sizes` are their lengths there."""
+        if self.size == 1:
+            return Pending(x, self.link)
+        lengths = list(sizes or [x.shape[dim]] * self.size)
+        if dim == 1:
+            rows = len(x)
+            flat = self.all_gather(x.reshape(-1), [rows * length for length in lengths])
+            return flat.then(lambda joined: side_by_side(joined, rows, lengths))
+        x = x.contiguous()
+        out = x.new_empty(sum(lengths), *x.shape[1:])
+        if self.link.muted:
+            _imitate(out, x)
+        if min(lengths) == max(lengths):
+            return self._start("all_gather", out.nbytes, out, _all_gather, out, x)
+        copies, own = torch.cat([x] * self.size), [len(x)] * self.size
+        return self._start("all_gather", out.nbytes, out, dist.all_to_all_single, out, copies, lengths, own)
+
+    def reduce_scatter(self, x: Tensor, sizes: Sequence[int] | None = None, dim: int = 0) -> Pending:
+        """Sums `x` over the group, and leaves each rank its part along `dim`: the transpose of `all_gather`."""
+        if self.size == 1:
+            return Pending(x, self.link)
+        lengths = list(sizes or [x.shape[dim] // self.size] * self.size)
+        own = lengths[self.rank]
+        if dim == 1:
+            rows = len(x)
+            flat = self.reduce_scatter(one_after_another(x, lengths), [rows * length for length in lengths])
+            return flat.then(lambda part: part.view(rows, own))
+        x = x.contiguous()
+        if self.link.muted:
+            return self._start("reduce_scatter", x.nbytes, x.split(lengths)[self.rank].clone(), None)
+        if min(lengths) == max(lengths) and not self._gloo:
+            out = x.new_empty(own, *x.shape[1:])
+            return self._start("reduce_scatter", x.nbytes, out, _reduce_scatter, out, x)
+        # gloo's own reduce-scatter is an all-reduce, at twice the bytes.
+        parts = x.new_empty(self.size, own, *x.shape[1:])
+        arguments = parts.flatten(0, 1), x, [own] * self.size, lengths
+        return self._start("reduce_scatter", x.nbytes, parts, dist.all_to_all_single, *arguments).then(_sum_parts)
+
+    def all_to_all(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending:
+        """Sends `send[r]` rows of `x` to each rank r in turn, and joins the `receive[r]` rows that come from it."""
+        if self.size == 1:
+            return Pending(x, self.link)
+        x = x.contiguous()
+        out = x.new_empty(sum(receive), *x.shape[1:])
+        if self.link.muted:
+            _imitate(out, x)
+        return self._start("all_to_all", x.nbytes, out, dist.all_to_all_single, out, x, list(receive), list(send))
+
+    def send(self, x: Tensor, to: int) -> Pending:
+        """`to` is a global rank."""
+        x = x.contiguous()
+        return self._launch("send", x.nbytes, x, lambda: dist.isend(x, to, self.process_group))
+
+    def receive(self, into: Tensor, source: int) -> Pending:
+        """`source` is a global rank."""
+        if self.link.muted:
+            into.zero_()
+        return self._launch("receive", into.nbytes, into, lambda: dist.irecv(into, source, self.process_group))
+
+    def _start(self, kind: str, size: int, result: Tensor, collective: Any, *arguments: Any) -> Pending:
+        return self._launch(kind, size, result, lambda: collective(*arguments, group=self.process_group, async_op=True))
+
+    def _launch(self, kind: str, size: int, result: Tensor, start: Callable[[], Any]) -> Pending:
+        launch = self.link.record(kind, self.name, self.ranks, size)
+        return Pending(result, self.link, launch, None if self.link.muted else start())
+
+
+def side_by_side(flat: Tensor, rows: int, widths: Sequence[int]) -> Tensor:
+    """Matrices of `rows` rows that lie one after another in `flat`, joined by their columns."""
+    parts = flat.split([rows * width for width in widths])
+    return torch.cat([part.view(rows, width) for part, width in zip(parts, widths)], 1)
+
+
+def one_after_another(matrix: Tensor, widths: Sequence[int]) -> Tensor:
+    """The reverse of `side_by_side`, in one copy."""
+    flat = matrix.new_empty(matrix.numel())
+    for part, columns in zip(flat.split([len(matrix) * width for width in widths]), matrix.split(list(widths), 1)):
+        part.view(columns.shape).copy_(columns)
+    return flat
+
+
+def _sum_parts(parts: Tensor) -> Tensor:
+    return parts[0] + parts[1] if len(parts) == 2 else parts.sum(0)
+
+
+def _imitate(out: Tensor, x: Tensor) -> None:
+    """Fills a muted result with copies of this rank's own part, so that later work meets ordinary numbers."""
+    if len(x) == 0:
+        out.zero_()
+        return
+    for part in out.split(len(x)):
+        part.copy_(x[: len(part)])

@@ -1,0 +1,75 @@
+"""Takes turns between slices.
+
+A layer is written once, as a generator that yields while one of its collectives is in flight. `run` then gives the
+turn to the next slice, whose compute hides that collective. One slice is the ordinary serial schedule.
+
+Backward needs no scheduler. Autograd runs a device's nodes in the reverse of the order that made them, so it
+mirrors the interleaving that `run` chose.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Generic, TypeVar
+
+from domino.link import Link
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+Step = Generator[None, None, T]
+"""Work that may yield its turn, and that returns a T. Call it with `yield from`."""
+
+
+def run(steps: Sequence[Step[T]], link: Link | None = None, *, stagger: bool = False) -> list[T]:
+    """Runs one step per slice, in turn, and returns their results.
+
+    With `stagger`, each slice stays one turn behind the one before. Where little compute lies between two
+    collectives, that sets one slice's light stretch against another's heavy one.
+    """
+    rounds = together(steps, link, stagger=stagger)
+    try:
+        while True:
+            next(rounds)
+    except StopIteration as stop:
+        return stop.value
+    finally:
+        if link is not None:
+            link.turn(None)
+
+
+def together(steps: Sequence[Step[T]], link: Link | None = None, *, stagger: bool = False) -> Step[list[T]]:
+    """Gives each step a turn, and yields after each round. Within a slice, it keeps several collectives in flight."""
+    results: dict[int, T] = {}
+    started = 1 if stagger else len(steps)
+    while True:
+        for index, step in enumerate(steps[:started]):
+            if index not in results:
+                if link is not None:
+                    link.turn(index)
+                try:
+                    next(step)
+                except StopIteration as stop:
+                    results[index] = stop.value
+        if len(results) == len(steps):
+            return [results[index] for index in range(len(steps))]
+        started += 1
+        yield
+
+
+class Meeting(Generic[T, U]):
+    """A decision that needs something from every slice. Slices arrive in order and leave in order."""
+
+    def __init__(self, count: int, decide: Callable[[list[T]], Sequence[U]]) -> None:
+        self._count, self._decide = count, decide
+        self._brought: list[T] = []
+        self._decided: Sequence[U] | None = None
+        self._left = 0
+
+    def join(self, value: T) -> Step[U]:
+        index = len(self._brought)
+        self._brought.append(value)
+        if len(self._brought) == self._count:
+            self._decided = self._decide(self._brought)
+        while self._decided is None or self._left < index:
+            yield
+        self._left += 1
+        return self._decided[index]

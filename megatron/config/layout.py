@@ -1,0 +1,128 @@
+"""Which rank holds what, worked out from the flags alone, with no process group and no PyTorch.
+
+Ranks count up through TP, then CP, DP and PP. The data-parallel axis is EP (fastest) times the rest. For ZeRO, the
+ranks that hold the same experts (CP, and DP without EP) are cut again, into `fsdp` groups and their `replica`s.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from megatron.config import Config
+
+WeightClass = Literal["attention", "expert", "dense"]
+WEIGHT_CLASSES: tuple[WeightClass, ...] = ("attention", "expert", "dense")
+Axes = tuple[str, ...]
+
+_ATTENTION_AXES: dict[str, Axes] = {"ep": ("ep",), "fsdp": ("fsdp",), "both": ("fsdp", "ep"), "none": ()}
+
+
+def weight_class(name: str) -> WeightClass:
+    """The class of a logical tensor, which decides the axes that shard it."""
+    return "attention" if ".attention." in name else "expert" if ".moe.experts." in name else "dense"
+
+
+def share(size: int, parts: int, index: int) -> range:
+    """Part `index` of `size` things. The first parts are longer by one, and the last may be empty."""
+    each, extra = divmod(size, parts)
+    return range(index * each + min(index, extra), (index + 1) * each + min(index + 1, extra))
+
+
+def kv_heads_of(heads: range, queries_per_kv: int) -> range:
+    """The key-value heads that these query heads read. Neighbouring ranks may need the same one."""
+    return range(heads.start // queries_per_kv, (heads.stop - 1) // queries_per_kv + 1) if heads else range(0)
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int
+    cp: int
+    dp: int
+    pp: int
+    ep: int
+    fsdp: int
+    zero_stage: int
+    attention_sharding: str
+    chunks: int  # virtual stages on each pipeline rank
+    layers: int
+    first_layers: int | None = None
+    last_layers: int | None = None
+
+    @classmethod
+    def of(cls, config: Config, world_size: int) -> Layout:
+        flags, layers = config.parallel, config.model.num_layers
+        tp, cp = flags.tensor_model_parallel_size, flags.context_parallel_size
+        pp, ep = flags.pipeline_model_parallel_size, flags.expert_model_parallel_size
+        dp = world_size // (tp * cp * pp)
+        chunks = flags.num_virtual_stages_per_pipeline_rank or 1
+        if flags.num_layers_per_virtual_pipeline_stage:
+            chunks = -(-layers // (pp * flags.num_layers_per_virtual_pipeline_stage))
+        return cls(
+            tp=tp,
+            cp=cp,
+            dp=dp,
+            pp=pp,
+            ep=ep,
+            fsdp=flags.fsdp_size or dp * cp // ep,
+            zero_stage=flags.zero_stage,
+            attention_sharding=flags.attention_weight_sharding or ("ep" if ep > 1 else "fsdp"),
+            chunks=chunks if pp > 1 else 1,
+            layers=layers,
+            first_layers=flags.decoder_first_pipeline_num_layers,
+            last_layers=flags.decoder_last_pipeline_num_layers,
+        )
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.cp * self.dp * self.pp
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        rank, tp = divmod(rank, self.tp)
+        rank, cp = divmod(rank, self.cp)
+        pp, dp = divmod(rank, self.dp)
+        edp, ep = divmod(dp, self.ep)
+        replica, fsdp = divmod(edp * self.cp + cp, self.fsdp)
+        return {"tp": tp, "cp": cp, "dp": dp, "pp": pp, "ep": ep, "edp": edp, "fsdp": fsdp, "replica": replica}
+
+    def size(self, axes: Axes) -> int:
+        sizes = {"edp": self.dp // self.ep, "replica": self.dp * self.cp // self.ep // self.fsdp}
+        product = 1
+        for axis in axes:
+            product *= sizes[axis] if axis in sizes else getattr(self, axis)
+        return product
+
+    def groups(self, axes: Axes) -> list[tuple[int, ...]]:
+        """Every set of ranks that differ only along `axes`."""
+        middle = ("fsdp", "replica") if {"fsdp", "replica"} & set(axes) else ("cp", "edp")
+        fixed = [axis for axis in ("tp", *middle, "ep", "pp") if axis not in axes]
+        found: dict[tuple[int, ...], list[int]] = {}
+        for rank in range(self.world_size):
+            place = self.coordinates(rank)
+            found.setdefault(tuple(place[axis] for axis in fixed), []).append(rank)
+        return [tuple(ranks) for ranks in found.values()]
+
+    def shard_axes(self, kind: WeightClass) -> Axes:
+        """The axes over which ZeRO cuts this class's state."""
+        if self.zero_stage == 0:
+            return ()
+        if kind == "attention" and self.zero_stage == 3:
+            return _ATTENTION_AXES[self.attention_sharding]
+        return ("fsdp",) if kind == "expert" else ("fsdp", "ep")
+
+    def replica_axes(self, kind: WeightClass) -> Axes:
+        """The other axes over which its gradients are summed."""
+        data = ("fsdp", "replica") if kind == "expert" else ("fsdp", "replica", "ep")
+        return tuple(axis for axis in data if axis not in self.shard_axes(kind))
+
+    def stage_layers(self) -> list[range]:
+        """The layers of each virtual stage, in the model's order. Stage s runs on pipeline rank s % pp."""
+        fixed = {0: self.first_layers, self.pp - 1: self.last_layers} if self.pp > 1 else {}
+        held = {rank: count for rank, count in fixed.items() if count is not None}
+        free = [rank for rank in range(self.pp) if rank not in held]
+        rest = self.layers - sum(held.values())
+        held |= {rank: len(share(rest, len(free), index)) for index, rank in enumerate(free)}
+        counts = [len(share(held[rank], self.chunks, c)) for c in range(self.chunks) for rank in range(self.pp)]
+        return [range(stop - count, stop) for count, stop in zip(counts, accumulate(counts))]

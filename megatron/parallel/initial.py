@@ -1,0 +1,47 @@
+"""Initial values that depend on the seed and the logical name alone.
+
+A logical matrix is drawn in tiles, each from a generator of its own, on the CPU and in fp32. A rank draws only the
+tiles that touch its shard, and gets the numbers that one process would.
+"""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+from megatron.parallel.shards import Piece, Shard
+
+_TILE_ROWS, _TILE_COLUMNS = 128, 512
+
+
+def seed_from(*counters: object) -> int:
+    """A seed for any tuple of numbers and names, the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(counters).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def initialise(shard: Shard, piece: Piece, seed: int) -> None:
+    if shard.tensor.is_meta:
+        return
+    if isinstance(piece.fill, Tensor):
+        shard.tensor.copy_(piece.fill[shard.index])
+    elif piece.std == 0:
+        shard.tensor.fill_(piece.fill)
+    else:
+        shard.tensor.copy_(_normal(shard, seed).mul_(piece.std))
+
+
+def _normal(shard: Shard, seed: int) -> Tensor:
+    rows, columns = shard.index
+    top, left = rows.start - rows.start % _TILE_ROWS, columns.start - columns.start % _TILE_COLUMNS
+    generator = torch.Generator()
+
+    def tile(row: int, column: int) -> Tensor:
+        generator.manual_seed(seed_from(seed, shard.name, row, column))
+        size = _TILE_ROWS, min(_TILE_COLUMNS, shard.shape[1] - column)
+        return torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
+
+    bands = [
+        torch.cat([tile(row, column) for column in range(left, columns.stop, _TILE_COLUMNS)], 1)
+        for row in range(top, rows.stop, _TILE_ROWS)
+    ]
+    return torch.cat(bands)[rows.start - top : rows.stop - top, columns.start - left : columns.stop - left]

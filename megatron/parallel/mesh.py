@@ -1,0 +1,99 @@
+"""This rank's process groups. Every rank makes every group, in one order, and uses each of its own once."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from domino.group import Group
+from domino.link import Link
+from megatron.config import Config
+from megatron.config.layout import WEIGHT_CLASSES, Layout, kv_heads_of, share
+from megatron.parallel.nccl import nccl_options
+
+Partition = Sequence[tuple[int, ...]]
+
+
+class Mesh:
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.device, self.rank, self.link = device, dist.get_rank(), Link()
+        self.layout = layout = Layout.of(config, dist.get_world_size())
+        self.place = layout.coordinates(self.rank)
+        self._options = nccl_options(config.parallel)
+        self._data_groups: dict[tuple[tuple[int, ...], ...], Group] = {}
+        self.world = Group(dist.group.WORLD, self.link, "world")
+        self.groups = [self.world]
+
+        self.tp = self._group("tp", layout.groups(("tp",)))
+        self.cp = self._group("cp", layout.groups(("cp",)))
+        self.ep = self._group("ep", layout.groups(("ep",)))
+        # Operations on one group queue, and the small counts must not wait behind another slice's tokens.
+        self.ep_counts = self._group("ep_counts", layout.groups(("ep",)))
+        self.dp = self._data_group("dp", layout.groups(("edp", "ep")))
+        self.shards = {k: self._data_group(f"{k}_shards", layout.groups(layout.shard_axes(k))) for k in WEIGHT_CLASSES}
+        self.replicas = {
+            k: self._data_group(f"{k}_replicas", layout.groups(layout.replica_axes(k))) for k in WEIGHT_CLASSES
+        }
+        self.shared_kv = self._shared_kv_groups(config)
+
+        pipelines = layout.groups(("pp",))
+        self.pp = self._group("pp", pipelines)
+        tied = config.model.tied and layout.pp > 1
+        self.tied = self._group("embedding", [(ranks[0], ranks[-1]) for ranks in pipelines] if tied else [])
+        # Each direction between two neighbouring stages has a group of its own, so that opposing transfers overlap.
+        self.channels: dict[tuple[int, int], Group] = {}
+        for stage in range(layout.pp if layout.chunks > 1 else layout.pp - 1):
+            after = (stage + 1) % layout.pp
+            for ends in ((stage, after), (after, stage)):
+                if ends not in self.channels:
+                    pairs = [(ranks[ends[0]], ranks[ends[1]]) for ranks in pipelines]
+                    self.channels[ends] = self._group(f"pp_{ends[0]}_to_{ends[1]}", pairs)
+        self._warm_up()
+
+    def close(self) -> None:
+        """Destroys the groups that this mesh made. The default group stays."""
+        for group in self.groups[1:]:
+            dist.destroy_process_group(group.process_group)
+        del self.groups[1:]
+
+    def _group(self, name: str, partition: Partition) -> Group:
+        """Makes a group of each set of ranks, and returns the one with this rank in it, or this rank alone."""
+        own = None
+        for ranks in partition:
+            if len(ranks) > 1:
+                made = dist.new_group(sorted(ranks), pg_options=self._options(name), group_desc=name)
+                own = made if self.rank in ranks else own
+        group = Group(own, self.link, name)
+        if own is not None:
+            self.groups.append(group)
+        return group
+
+    def _data_group(self, name: str, partition: Partition) -> Group:
+        """Weights and gradients that travel between the same ranks share one group, which saves NCCL's buffers."""
+        key = tuple(partition)
+        if key not in self._data_groups:
+            self._data_groups[key] = self._group(name, partition)
+        return self._data_groups[key]
+
+    def _shared_kv_groups(self, config: Config) -> dict[int, Group]:
+        """For each key-value head that this rank shares with others, the TP ranks that hold it."""
+        heads, kv_heads, tp = config.model.num_attention_heads, config.model.kv_heads, self.layout.tp
+        held = [kv_heads_of(share(heads, tp, rank), heads // kv_heads) for rank in range(tp)]
+        groups, tp_groups = {}, self.layout.groups(("tp",))
+        for head in range(kv_heads):
+            holders = [rank for rank in range(tp) if head in held[rank]]
+            if len(holders) > 1:
+                group = self._group(f"kv_{head}", [tuple(ranks[r] for r in holders) for ranks in tp_groups])
+                if group.size > 1:
+                    groups[head] = group
+        return groups
+
+    def _warm_up(self) -> None:
+        """NCCL's first operation on a group blocks the host until all its ranks come, so none is left for later."""
+        for group in self.groups:
+            group.all_reduce(torch.zeros(1, device=self.device)).wait()
+        for (source, target), channel in self.channels.items():
+            if self.pp.rank == source:
+                channel.send(torch.zeros(1, device=self.device), self.pp.ranks[target]).wait()
+            elif self.pp.rank == target:
+                channel.receive(torch.zeros(1, device=self.device), self.pp.ranks[source]).wait()

@@ -1,0 +1,62 @@
+"""NCCL's options for each group, from `--nccl-communicator-config-path` and `--high-priority-stream-groups`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import yaml
+
+from megatron.config.parallel import ParallelConfig
+from megatron.errors import UserError
+
+_OPTIONS = {"cga_cluster_size": int, "max_ctas": int, "min_ctas": int, "net_name": str, "is_high_priority_stream": bool}
+
+# Megatron's names for each of our groups, by the start of its name. The first that the user gave counts.
+_MEGATRON_NAMES = {
+    "tp": ("tp",),
+    "kv": ("tp",),
+    "cp": ("cp",),
+    "ep": ("ep",),
+    "pp": ("pp",),
+    "embedding": ("embd",),
+    "expert": ("ep_dp", "dp"),
+    "dp": ("dp_cp", "dp"),
+    "attention": ("dp_cp", "dp"),
+    "dense": ("dp_cp", "dp"),
+}
+
+
+def nccl_options(config: ParallelConfig) -> Callable[[str], Any]:
+    """Gives a group's `pg_options` by its name: None where nothing was asked for, and on other back ends."""
+    settings = _read(config.nccl_communicator_config_path) if config.nccl_communicator_config_path else {}
+    for name in config.high_priority_stream_groups:
+        settings.setdefault(name, {})["is_high_priority_stream"] = True
+
+    def options(group: str) -> Any:
+        names = (*_MEGATRON_NAMES[group.split("_")[0]], "default")
+        chosen = next((dict(settings[name]) for name in names if name in settings), None)
+        if chosen is None or dist.get_backend() != "nccl":
+            return None
+        result = dist.ProcessGroupNCCL.Options(is_high_priority_stream=chosen.pop("is_high_priority_stream", False))
+        for option, value in chosen.items():
+            setattr(result.config, option, value)
+        return result
+
+    return options
+
+
+def _read(path: str) -> dict[str, dict[str, Any]]:
+    where = f"--nccl-communicator-config-path {path}"
+    try:
+        settings = yaml.safe_load(Path(path).read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"{where} cannot be read as YAML: {error}") from error
+    if not isinstance(settings, dict) or not all(isinstance(options, dict) for options in settings.values()):
+        raise UserError(f"{where} must map group names to options, as in 'tp: {{max_ctas: 8}}'.")
+    for group, options in settings.items():
+        for option, value in options.items():
+            if not isinstance(value, _OPTIONS.get(option, ())):
+                known = ", ".join(f"{name} ({kind.__name__})" for name, kind in _OPTIONS.items())
+                raise UserError(f"{where}: {group} has '{option}: {value}'. The options are {known}.")
+    return settings
