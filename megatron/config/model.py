@@ -1,27 +1,71 @@
 """What the model is. No layout, split or kernel changes any of it."""
 
+import ast
 from dataclasses import dataclass
 from typing import Literal
 
 from megatron.config.flag import flag
+
+MOST_LAYERS = 10_000
+WIDEST = 2**20
+LONGEST = 2**26
+
+
+def parse_layer_pattern(text: str) -> int | tuple[int, ...]:
+    """A period, or Megatron's list expression such as `([0]*3+[1]*58)`. The text is parsed, never evaluated."""
+
+    def expand(node: ast.expr) -> list[int]:
+        match node:
+            case ast.Constant(value=0 | 1 as entry):
+                return [int(entry)]
+            case ast.List(elts=parts):
+                pattern = [entry for part in parts for entry in expand(part)]
+            case ast.BinOp(left, ast.Add(), right):
+                pattern = expand(left) + expand(right)
+            case ast.BinOp(part, ast.Mult(), ast.Constant(value=int(times))) | ast.BinOp(
+                ast.Constant(value=int(times)), ast.Mult(), part
+            ):
+                once = expand(part)
+                pattern = once * min(times, MOST_LAYERS // max(len(once), 1) + 1)
+            case _:
+                raise SyntaxError
+        if len(pattern) > MOST_LAYERS:
+            raise ValueError(f"it lists more than {MOST_LAYERS:,} layers")
+        return pattern
+
+    try:
+        tree = ast.parse(text.strip().strip("'\""), mode="eval").body
+        if isinstance(tree, ast.Constant) and isinstance(tree.value, int) and tree.value > 0:
+            return tree.value
+        if isinstance(tree, ast.List | ast.BinOp):
+            return tuple(expand(tree))
+    except (SyntaxError, RecursionError, MemoryError):
+        pass
+    raise ValueError("give a period of 1 or more, or a list of 0 and 1 such as '[0]*3+[1]*9'")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """Model"""
 
-    num_layers: int = flag(help="Transformer layers.")
-    hidden_size: int = flag(help="Width of the residual stream.")
-    num_attention_heads: int = flag(help="Query heads.")
-    seq_length: int = flag(help="Tokens in a training sample.")
-    max_position_embeddings: int = flag(help="Longest sequence that the model takes.")
-    ffn_hidden_size: int | None = flag(None, "MLP width. Default: 4 x hidden, or about 8/3 x hidden with --swiglu.")
-    kv_channels: int | None = flag(None, "Width of a head. Default: hidden / heads.")
+    num_layers: int = flag(help="Transformer layers.", aliases=("--encoder-num-layers",), least=1, most=MOST_LAYERS)
+    hidden_size: int = flag(help="Width of the residual stream.", least=1, most=WIDEST)
+    num_attention_heads: int = flag(help="Query heads.", least=1, most=2**14)
+    seq_length: int = flag(
+        help="Tokens in a training sample.", aliases=("--encoder-seq-length",), least=1, most=LONGEST
+    )
+    max_position_embeddings: int = flag(help="Longest sequence that the model takes.", least=1, most=LONGEST)
+    ffn_hidden_size: int | None = flag(
+        None, "MLP width. Default: 4 x hidden, or about 8/3 x hidden with --swiglu.", least=1, most=WIDEST
+    )
+    kv_channels: int | None = flag(None, "Width of a head. Default: hidden / heads.", least=1, most=WIDEST)
     group_query_attention: bool = flag(False, "Share keys and values among query heads.")
-    num_query_groups: int = flag(1, "Key-value heads. Counts only with --group-query-attention.")
+    num_query_groups: int = flag(1, "Key-value heads. Counts only with --group-query-attention.", least=1)
     qk_layernorm: bool = flag(False, "Normalise each query and key head.")
-    clip_qkv: float | None = flag(None, "Clamp queries, keys and values to plus or minus this.")
-    window_size: tuple[int, int] | None = flag(None, "LEFT,0: a query sees itself and the LEFT keys before it.")
+    clip_qkv: float | None = flag(None, "Clamp queries, keys and values to plus or minus this.", above=0)
+    window_size: tuple[int, int] | None = flag(
+        None, "LEFT,0: a query sees itself and the LEFT keys before it.", least=-1
+    )
     swiglu: bool = flag(False, "Gated MLP with SiLU.")
     squared_relu: bool = flag(False, "Squared ReLU in the MLP.")
     no_bias_gelu_fusion: bool = flag(False, "Exact (erf) GELU in place of the tanh form.")
@@ -30,22 +74,30 @@ class ModelConfig:
     add_qkv_bias: bool = flag(False, "Keep the query, key and value biases under --disable-bias-linear.")
     untie_embeddings_and_output_weights: bool = flag(False, "Give the output layer its own weights.")
     normalization: Literal["LayerNorm", "RMSNorm"] = flag("LayerNorm", "Kind of norm.")
-    norm_epsilon: float = flag(1e-5, "Epsilon inside the norm's root.", aliases=("--layernorm-epsilon",))
+    norm_epsilon: float = flag(1e-5, "Epsilon inside the norm's root.", aliases=("--layernorm-epsilon",), above=0)
     apply_layernorm_1p: bool = flag(False, "Store each norm's gain minus 1.")
     apply_residual_connection_post_layernorm: bool = flag(False, "Take each residual from the norm's output.")
     position_embedding_type: Literal["learned_absolute", "rope", "none"] = flag("learned_absolute", "Positions.")
-    rotary_base: float = flag(10000, "Base of RoPE's frequencies.", aliases=("--rotary-position-embeddings-theta",))
-    rotary_percent: float = flag(1.0, "Share of each head that RoPE turns.")
+    rotary_base: float = flag(
+        10000, "Base of RoPE's frequencies.", aliases=("--rotary-position-embeddings-theta",), above=1
+    )
+    rotary_percent: float = flag(1.0, "Share of each head that RoPE turns.", above=0, most=1)
     rotary_interleaved: bool = flag(False, "RoPE pairs neighbours, not entries half a head apart.")
-    rotary_seq_len_interpolation_factor: float | None = flag(None, "Divide RoPE's positions by this.")
+    rotary_seq_len_interpolation_factor: float | None = flag(None, "Divide RoPE's positions by this.", above=0)
     use_rope_scaling: bool = flag(False, "Llama 3.1's scaling of RoPE's frequencies.")
-    rope_scaling_factor: float = flag(8.0, "Factor of --use-rope-scaling.")
-    attention_dropout: float = flag(0.1, "Dropout on attention weights.")
-    hidden_dropout: float = flag(0.1, "Dropout on embeddings and on each residual branch.")
-    init_method_std: float = flag(0.02, "Standard deviation of initial weights.")
-    embedding_init_method_std: float | None = flag(None, "The same for embeddings. Default: --init-method-std.")
-    make_vocab_size_divisible_by: int = flag(128, "Round the tokenizer's size up to a multiple of this.")
-    padded_vocab_size: int | None = flag(None, "Rows of the embedding. Default: the checkpoint's or tokenizer's.")
+    rope_scaling_factor: float = flag(8.0, "Factor of --use-rope-scaling.", above=0)
+    attention_dropout: float = flag(0.1, "Dropout on attention weights.", least=0, below=1)
+    hidden_dropout: float = flag(0.1, "Dropout on embeddings and on each residual branch.", least=0, below=1)
+    init_method_std: float = flag(0.02, "Standard deviation of initial weights.", above=0)
+    embedding_init_method_std: float | None = flag(
+        None, "The same for embeddings. Default: --init-method-std.", above=0
+    )
+    make_vocab_size_divisible_by: int = flag(
+        128, "Round the tokenizer's size up to a multiple of this.", least=1, most=WIDEST
+    )
+    padded_vocab_size: int | None = flag(
+        None, "Rows of the embedding. Default: the checkpoint's or tokenizer's.", least=1, most=2**26
+    )
 
     @property
     def head_width(self) -> int:
@@ -90,29 +142,86 @@ class ModelConfig:
             return "squared_relu"
         return "gelu_tanh" if self.openai_gelu or (self.bias and not self.no_bias_gelu_fusion) else "gelu_erf"
 
+    def problems(self) -> list[str]:
+        found = []
+        heads, hidden = self.num_attention_heads, self.hidden_size
+        if self.kv_channels is None and hidden % heads:
+            found.append(
+                f"--hidden-size {hidden} is not a multiple of --num-attention-heads {heads}; "
+                "change one, or set a head's width with --kv-channels."
+            )
+        elif self.position_embedding_type == "rope":
+            turned = int(self.head_width * self.rotary_percent)
+            if turned == 0 or turned % 2:
+                found.append(
+                    f"RoPE turns pairs, but --rotary-percent {self.rotary_percent} of a head of width "
+                    f"{self.head_width} is {turned} entries; choose a --kv-channels or share that gives an even number."
+                )
+        if heads % self.kv_heads:
+            fits = ", ".join(str(groups) for groups in range(1, heads + 1) if heads % groups == 0)
+            found.append(f"--num-query-groups {self.kv_heads} must divide --num-attention-heads {heads}: use {fits}.")
+        if self.mlp_width == 0:
+            found.append(f"--swiglu at --hidden-size {hidden} rounds the MLP's width to 0; give --ffn-hidden-size.")
+        if self.seq_length > self.max_position_embeddings:
+            found.append(
+                f"--seq-length {self.seq_length} is above --max-position-embeddings {self.max_position_embeddings}; "
+                "raise the second."
+            )
+        if self.window_size and self.window_size[1] > 0:
+            found.append(f"A query sees no later key; write --window-size {self.window_size[0]},0.")
+        if self.swiglu + self.squared_relu + self.openai_gelu > 1:
+            found.append("--swiglu, --squared-relu and --openai-gelu each choose the MLP's activation; keep one.")
+        return found
+
 
 @dataclass(frozen=True, kw_only=True)
 class MoEConfig:
     """Mixture of experts"""
 
-    num_experts: int | None = flag(None, "Experts in each MoE layer.")
-    moe_router_topk: int = flag(2, "Experts that each token visits.")
-    moe_ffn_hidden_size: int | None = flag(None, "Width of an expert. Default: the MLP's.")
-    moe_layer_freq: int | tuple[int, ...] = flag(1, "N: every Nth layer from 0 has experts. Or a list of 0 and 1.")
-    moe_shared_expert_intermediate_size: int | None = flag(None, "Width of an MLP that every token visits too.")
+    num_experts: int | None = flag(None, "Experts in each MoE layer.", least=1, most=2**14)
+    moe_router_topk: int = flag(2, "Experts that each token visits.", least=1)
+    moe_ffn_hidden_size: int | None = flag(None, "Width of an expert. Default: the MLP's.", least=1, most=WIDEST)
+    moe_layer_freq: int | tuple[int, ...] = flag(
+        1, "N: every Nth layer from 0 has experts. Or a list of 0 and 1.", parse=parse_layer_pattern
+    )
+    moe_shared_expert_intermediate_size: int | None = flag(
+        None, "Width of an MLP that every token visits too.", least=1, most=WIDEST
+    )
     moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "none"] = flag("aux_loss", "Balancing loss.")
-    moe_aux_loss_coeff: float = flag(0.0, "Weight of the balancing loss.")
-    moe_z_loss_coeff: float | None = flag(None, "Weight of the router's z-loss.")
+    moe_aux_loss_coeff: float = flag(0.0, "Weight of the balancing loss.", least=0)
+    moe_z_loss_coeff: float | None = flag(None, "Weight of the router's z-loss.", least=0)
     moe_router_pre_softmax: bool = flag(False, "Softmax over all experts, then the top k, not renormalised.")
     moe_router_score_function: Literal["softmax", "sigmoid"] = flag("softmax", "Turns router logits into scores.")
-    moe_router_topk_scaling_factor: float | None = flag(None, "Multiply the chosen experts' weights by this.")
+    moe_router_topk_scaling_factor: float | None = flag(None, "Multiply the chosen experts' weights by this.", above=0)
     moe_router_dtype: Literal["fp32", "fp64"] | None = flag(None, "Type of the router's product.")
     moe_router_enable_expert_bias: bool = flag(False, "Balance by a bias on the sigmoid scores that pick experts.")
-    moe_router_bias_update_rate: float = flag(1e-3, "Step of that bias per iteration.")
-    moe_expert_capacity_factor: float | None = flag(None, "Drop tokens past this multiple of an expert's fair share.")
+    moe_router_bias_update_rate: float = flag(1e-3, "Step of that bias per iteration.", least=0)
+    moe_expert_capacity_factor: float | None = flag(
+        None, "Drop tokens past this multiple of an expert's fair share.", above=0
+    )
 
     def has_experts(self, layer: int) -> bool:
         if self.num_experts is None:
             return False
         every = self.moe_layer_freq
         return layer % every == 0 if isinstance(every, int) else bool(every[layer])
+
+    def problems(self) -> list[str]:
+        if self.num_experts is None:
+            return []
+        found = []
+        softmax = self.moe_router_score_function == "softmax"
+        if self.moe_router_topk > self.num_experts:
+            found.append(
+                f"--moe-router-topk {self.moe_router_topk} is above --num-experts {self.num_experts}; lower it."
+            )
+        if self.moe_router_topk == 1 and softmax and not self.moe_router_pre_softmax:
+            found.append(
+                "--moe-router-topk 1 needs --moe-router-pre-softmax: a softmax over one expert is always 1, "
+                "so the router would not learn."
+            )
+        if self.moe_router_enable_expert_bias and softmax:
+            found.append("--moe-router-enable-expert-bias needs --moe-router-score-function sigmoid.")
+        if isinstance(self.moe_layer_freq, tuple) and not any(self.moe_layer_freq):
+            found.append("--moe-layer-freq gives no layer experts; put a 1 in it, or drop --num-experts.")
+        return found

@@ -5,39 +5,78 @@ from typing import Literal
 
 from megatron.config.flag import flag
 
+MOST_RANKS = 2**20
+AttentionBackend = Literal["auto", "flash", "fused", "unfused", "local", "flash3", "flash2", "cudnn", "efficient"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
     """Layout"""
 
-    tensor_model_parallel_size: int = flag(1, "Ranks that share each layer.", aliases=("--model-parallel-size",))
-    context_parallel_size: int = flag(
-        1, "Ranks that share each sequence (Ulysses).", aliases=("--ds-sequence-parallel-size",)
+    tensor_model_parallel_size: int = flag(
+        1, "Ranks that share each layer.", aliases=("--model-parallel-size",), least=1, most=MOST_RANKS
     )
-    pipeline_model_parallel_size: int = flag(1, "Pipeline stages.")
-    expert_model_parallel_size: int = flag(1, "Data-parallel ranks that share each layer's experts.")
-    num_layers_per_virtual_pipeline_stage: int | None = flag(None, "Interleave the pipeline, in chunks of this size.")
-    num_virtual_stages_per_pipeline_rank: int | None = flag(None, "Interleave the pipeline, with this many chunks.")
-    decoder_first_pipeline_num_layers: int | None = flag(None, "Layers of the first stage.")
-    decoder_last_pipeline_num_layers: int | None = flag(None, "Layers of the last stage.")
+    context_parallel_size: int = flag(
+        1,
+        "Ranks that share each sequence (Ulysses).",
+        aliases=("--ds-sequence-parallel-size",),
+        least=1,
+        most=MOST_RANKS,
+    )
+    pipeline_model_parallel_size: int = flag(1, "Pipeline stages.", least=1, most=MOST_RANKS)
+    expert_model_parallel_size: int = flag(
+        1, "Data-parallel ranks that share each layer's experts.", least=1, most=MOST_RANKS
+    )
+    num_layers_per_virtual_pipeline_stage: int | None = flag(
+        None, "Interleave the pipeline, in chunks of this size.", least=1
+    )
+    num_virtual_stages_per_pipeline_rank: int | None = flag(
+        None, "Interleave the pipeline, with this many chunks.", least=1
+    )
+    decoder_first_pipeline_num_layers: int | None = flag(None, "Layers of the first stage.", least=1)
+    decoder_last_pipeline_num_layers: int | None = flag(None, "Layers of the last stage.", least=1)
     activation_sharding: Literal["none", "sequence", "hidden"] = flag("none", "Cut the residual stream over TP ranks.")
     zero_stage: Literal[0, 1, 2, 3] = flag(0, "Shard the optimizer (1), also gradients (2), also weights (3).")
-    fsdp_size: int | None = flag(None, "Shard in groups of this many ranks, and replicate across them. Default: all.")
+    fsdp_size: int | None = flag(
+        None, "Shard in groups of this many ranks, and replicate across them. Default: all.", least=1, most=MOST_RANKS
+    )
     attention_weight_sharding: Literal["ep", "fsdp", "both", "none"] | None = flag(
         None, "Axes that shard attention weights under ZeRO 3. Default: ep when EP is above 1, else fsdp."
     )
     input_split_dim: Literal["batch", "seq", "none", "auto"] | None = flag(
         None, "How micro-batches are sliced. Default: batch, seq at micro-batch 1, none with no collective to hide."
     )
-    input_split_count: int = flag(2, "Slices of each micro-batch. Sizes need not divide.")
-    weight_split_count: int = flag(1, "Column chunks of each row-parallel weight, each with its own collective.")
+    input_split_count: int = flag(2, "Slices of each micro-batch. Sizes need not divide.", least=1, most=256)
+    weight_split_count: int = flag(
+        1, "Column chunks of each row-parallel weight, each with its own collective.", least=1, most=256
+    )
     recompute_granularity: Literal["selective", "full"] | None = flag(None, "Recompute activations in backward.")
-    recompute_method: Literal["uniform", "block"] | None = flag(None, "Full: all layers in groups of N, or the first N.")
-    recompute_num_layers: int | None = flag(None, "N of --recompute-method.")
+    recompute_method: Literal["uniform", "block"] | None = flag(
+        None, "Full: all layers in groups of N, or the first N."
+    )
+    recompute_num_layers: int | None = flag(None, "N of --recompute-method.", least=1)
     distributed_backend: Literal["nccl", "gloo"] = flag("nccl", "Back end on GPUs. CPUs always use gloo.")
-    distributed_timeout_minutes: float = flag(10, "Give up on a rank that is silent for this long.")
+    distributed_timeout_minutes: float = flag(
+        10, "Give up on a rank that is silent for this long.", above=0, most=10**6
+    )
     nccl_communicator_config_path: str | None = flag(None, "YAML file of NCCL options per group.")
     high_priority_stream_groups: tuple[str, ...] = flag((), "Groups whose NCCL streams get high priority.")
+
+    def problems(self) -> list[str]:
+        found = []
+        if self.num_layers_per_virtual_pipeline_stage and self.num_virtual_stages_per_pipeline_rank:
+            found.append(
+                "--num-layers-per-virtual-pipeline-stage and --num-virtual-stages-per-pipeline-rank both set the "
+                "interleaving; keep one."
+            )
+        if self.weight_split_count > 1 and self.activation_sharding == "hidden":
+            found.append(
+                f"--weight-split-count {self.weight_split_count} and --activation-sharding hidden both cut a product's "
+                "columns; use --activation-sharding sequence, or --weight-split-count 1."
+            )
+        if self.attention_weight_sharding is not None and self.zero_stage != 3:
+            found.append("--attention-weight-sharding needs --zero-stage 3: no lower stage shards weights.")
+        return found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +90,20 @@ class ComputeConfig:
     main_grads_dtype: Literal["fp32", "bf16"] = flag("fp32", "Type in which gradients are summed and sent.")
     fp8_format: Literal["e4m3", "hybrid"] | None = flag(None, "FP8 products in the layers' linears.")
     no_fused_qkv: bool = flag(False, "Separate query, key and value projections.")
-    attention_backend: Literal["auto", "flash", "fused", "unfused", "local"] = flag(
-        "auto", "Attention kernel on GPUs: flash, fused (cuDNN), or unfused and local (the efficient kernel)."
+    attention_backend: AttentionBackend = flag(
+        "auto", "Preferred attention kernel on GPUs. fused is cudnn; unfused and local are efficient."
     )
-    logits_chunk_size: int = flag(2**26, "Most logits that a slice holds at once; past it they are recomputed.")
+    logits_chunk_size: int = flag(
+        2**26, "Most logits that a slice holds at once; past it they are recomputed.", least=1
+    )
     compile: bool = flag(False, "Compile the elementwise work between collectives.")
     use_transformer_engine: bool = flag(False, "Use Transformer Engine's kernels.")
     use_apex: bool = flag(False, "Use apex's kernels.")
     deterministic_mode: bool = flag(False, "Repeatable results on GPUs, at some cost in speed.")
+
+    def problems(self) -> list[str]:
+        if self.bf16 + self.fp16 + self.fp64 > 1:
+            return ["--bf16, --fp16 and --fp64 each set the precision; keep one."]
+        if self.fp64 and (self.fp8_format or self.main_grads_dtype == "bf16"):
+            return ["--fp64 is for exact comparisons; drop it, or --fp8-format and --main-grads-dtype bf16."]
+        return []

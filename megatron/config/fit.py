@@ -1,0 +1,163 @@
+"""Whether a layout fits the model, the batch and the number of ranks; and if not, the nearest layouts that do."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+
+from megatron.config.flag import option
+from megatron.config.job import Config
+from megatron.config.layout import Layout
+
+AXES = (
+    "tensor_model_parallel_size",
+    "context_parallel_size",
+    "pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+)
+
+
+def sizes(config: Config) -> tuple[int, ...]:
+    """TP, CP, PP and EP."""
+    return tuple(getattr(config.parallel, axis) for axis in AXES)
+
+
+def data_parallel_size(config: Config) -> int:
+    return config.world_size // math.prod(sizes(config)[:3])
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def size_problems(config: Config) -> Iterator[str]:
+    """The problems that other sizes of the axes could cure."""
+    yield from _world_problems(config)
+    yield from _tensor_problems(config)
+    yield from _stage_problems(config)
+    ep, experts = config.parallel.expert_model_parallel_size, config.moe.num_experts
+    if ep > 1 and experts is None:
+        yield f"--expert-model-parallel-size {ep} has no experts to share out; give --num-experts, or drop it."
+    elif ep > (experts or 1):
+        yield f"--expert-model-parallel-size {ep} is above --num-experts {experts}: every rank needs an expert."
+
+
+def other_problems(config: Config) -> Iterator[str]:
+    """The problems between sections that no sizes cure."""
+    parallel, pattern = config.parallel, config.moe.moe_layer_freq
+    if parallel.input_split_dim == "batch" and config.run.micro_batch_size == 1 and parallel.input_split_count > 1:
+        yield "--input-split-dim batch cannot slice --micro-batch-size 1; use --input-split-dim seq."
+    if parallel.attention_weight_sharding == "ep" and config.moe.num_experts is None:
+        yield "--attention-weight-sharding ep needs experts (--num-experts); without them use fsdp."
+    if parallel.weight_split_count > config.model.hidden_size:
+        yield f"--weight-split-count {parallel.weight_split_count} is above --hidden-size: a chunk needs a column."
+    if config.moe.num_experts and isinstance(pattern, tuple) and len(pattern) != config.model.num_layers:
+        yield f"--moe-layer-freq lists {len(pattern)} layers, but --num-layers is {config.model.num_layers}."
+
+
+def layouts(config: Config) -> Iterator[Config]:
+    """Every choice of the four sizes that fits the job's ranks, the nearest to the job's own first."""
+    world, asked = config.world_size, sizes(config)
+    factors = divisors(world)
+    choices = [
+        (tp, cp, pp, ep)
+        for tp in factors
+        if tp <= config.model.num_attention_heads
+        for pp in factors
+        if pp <= config.model.num_layers and world % (tp * pp) == 0
+        for cp in factors
+        if world % (tp * pp * cp) == 0
+        for ep in factors
+        if ep <= (config.moe.num_experts or 1) and world % (tp * pp * cp * ep) == 0
+    ]
+
+    def distance(choice: tuple[int, ...]) -> tuple[int, float]:
+        ratios = [abs(math.log(new / old)) for new, old in zip(choice, asked)]
+        return sum(ratio > 0 for ratio in ratios), sum(ratios)
+
+    candidates = (config.replace(**dict(zip(AXES, choice))) for choice in sorted(choices, key=distance))
+    return (candidate for candidate in candidates if not any(size_problems(candidate)))
+
+
+def advice(config: Config) -> str:
+    """The nearest layouts that fit these ranks, and the nearest numbers of ranks that fit this layout."""
+    asked = sizes(config)
+    nearest = [
+        " ".join(f"{option(axis)} {new}" for axis, new, old in zip(AXES, sizes(other), asked) if new != old)
+        for other in islice(layouts(config), 3)
+    ]
+    unit = math.prod(asked)
+    around = range(max(config.world_size // unit - 64, 1), config.world_size // unit + 65)
+    worlds = sorted((count * unit for count in around), key=lambda world: abs(world - config.world_size))
+    fitting = islice((world for world in worlds if not any(size_problems(config.replace(world_size=world)))), 2)
+    sentences = [f"Nearest layouts that fit {_ranks(config.world_size)}: {'; or '.join(nearest)}."] if nearest else []
+    if counts := " or ".join(map(str, sorted(fitting))):
+        how = " (give --world-size)" if config.run.dry_run else ""
+        sentences.append(f"The layout as given fits {counts} ranks{how}.")
+    return " ".join(sentences)
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count > 1)}"
+
+
+def _world_problems(config: Config) -> Iterator[str]:
+    tp, cp, pp, ep = sizes(config)
+    if config.world_size % (tp * cp * pp):
+        product = " x ".join(f"{option(axis)} {size}" for axis, size in zip(AXES, (tp, cp, pp)) if size > 1)
+        yield f"The job has {_ranks(config.world_size)}, which is not a multiple of {product}."
+        return
+    dp, fsdp = data_parallel_size(config), config.parallel.fsdp_size
+    if dp % ep:
+        yield f"--expert-model-parallel-size {ep} must divide the data-parallel size, which is {dp}."
+    elif fsdp and config.parallel.zero_stage and (dp * cp // ep) % fsdp:
+        fits = ", ".join(map(str, divisors(dp * cp // ep)))
+        yield f"--fsdp-size {fsdp} must divide DP x CP / EP, which is {dp * cp // ep}: use one of {fits}."
+    yield from config.run.batch_problems(dp)
+
+
+def _tensor_problems(config: Config) -> Iterator[str]:
+    model, moe, tp = config.model, config.moe, config.parallel.tensor_model_parallel_size
+    widths = {
+        "--num-attention-heads": model.num_attention_heads,
+        "--hidden-size": model.hidden_size,
+        "--ffn-hidden-size": model.mlp_width,
+        "the padded vocabulary of": model.padded_vocab_size,
+        "--moe-ffn-hidden-size": moe.num_experts and moe.moe_ffn_hidden_size,
+        "--moe-shared-expert-intermediate-size": moe.num_experts and moe.moe_shared_expert_intermediate_size,
+    }
+    if narrow := [f"{name} {width}" for name, width in widths.items() if width and width < tp]:
+        yield f"--tensor-model-parallel-size {tp} is above {' and '.join(narrow)}: every rank needs a part."
+
+
+def _stage_problems(config: Config) -> Iterator[str]:
+    parallel, layers = config.parallel, config.model.num_layers
+    pp = parallel.pipeline_model_parallel_size
+    if pp > layers:
+        yield f"--pipeline-model-parallel-size {pp} is above --num-layers {layers}: every stage needs a layer."
+        return
+    interleaving = _spelt(config, "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
+    if pp == 1:
+        if interleaving and parallel.num_virtual_stages_per_pipeline_rank != 1:
+            yield f"{interleaving} interleaves a pipeline; give --pipeline-model-parallel-size 2 or more, or drop it."
+        return
+    ends = [n for n in (parallel.decoder_first_pipeline_num_layers, parallel.decoder_last_pipeline_num_layers) if n]
+    rest, others = layers - sum(ends), pp - len(ends)
+    if rest < others or (rest and not others):
+        yield (
+            f"With {_spelt(config, 'decoder_first_pipeline_num_layers', 'decoder_last_pipeline_num_layers')}, "
+            f"{rest} of {layers} layers are left for the other {others} stages; "
+            f"give the ends {'at most' if others else 'exactly'} {layers - others} in all."
+        )
+        return
+    fewest = min([*ends, rest // others] if others else ends)
+    if (chunks := Layout.of(config, math.prod(sizes(config))).chunks) > fewest:
+        yield (
+            f"{interleaving} makes {chunks} chunks on each pipeline rank, but one holds only {fewest} layers; "
+            f"use --num-virtual-stages-per-pipeline-rank {fewest} or fewer."
+        )
+
+
+def _spelt(config: Config, *names: str) -> str:
+    values = {name: getattr(config.parallel, name) for name in names}
+    return " and ".join(f"{option(name)} {value}" for name, value in values.items() if value)

@@ -1,0 +1,54 @@
+"""The whole configuration of a job: one frozen section per topic."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+from megatron.config.checkpoint import CheckpointConfig
+from megatron.config.data import DataConfig, TokenizerConfig
+from megatron.config.model import ModelConfig, MoEConfig
+from megatron.config.notices import Unused, notices
+from megatron.config.optimizer import OptimizerConfig
+from megatron.config.parallel import ComputeConfig, ParallelConfig
+from megatron.config.run import HealthConfig, LoggingConfig, RunConfig, ScheduleConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    model: ModelConfig
+    moe: MoEConfig
+    parallel: ParallelConfig
+    compute: ComputeConfig
+    run: RunConfig
+    optimizer: OptimizerConfig
+    schedule: ScheduleConfig
+    data: DataConfig
+    tokenizer: TokenizerConfig
+    checkpoint: CheckpointConfig
+    logging: LoggingConfig
+    health: HealthConfig
+
+    world_size: int = 1
+    given: frozenset[str] = frozenset()  # fields that the user set, by any spelling
+    unused: Unused = dataclasses.field(default_factory=Unused)
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """Lines for start-up: flags without effect, and where this run differs from Megatron's."""
+        return tuple(notices(self))
+
+    def replace(self, **values: Any) -> "Config":
+        """A copy with these fields changed, whichever sections they are in. `validate` checks the result."""
+        changed = {}
+        for name in SECTIONS:
+            section = getattr(self, name)
+            if mine := {
+                each.name: values.pop(each.name) for each in dataclasses.fields(section) if each.name in values
+            }:
+                changed[name] = dataclasses.replace(section, **mine)
+        return dataclasses.replace(self, **changed, **values)
+
+
+SECTIONS: dict[str, type] = {
+    name: kind for name, kind in get_type_hints(Config).items() if kind.__name__.endswith("Config")
+}

@@ -1,0 +1,136 @@
+"""From a command line to a checked configuration: read, fold other spellings, build, report all problems at once."""
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from megatron.config import fit
+from megatron.config.deepspeed import DeepSpeedFile, read_deepspeed
+from megatron.config.flag import flags_of
+from megatron.config.help import exit_if_help_is_asked
+from megatron.config.job import SECTIONS, Config
+from megatron.config.model import ModelConfig, MoEConfig
+from megatron.config.notices import Unused
+from megatron.config.parallel import MOST_RANKS, ParallelConfig
+from megatron.config.reader import Reading, raise_problems, read
+from megatron.config.spellings import Spellings, fold
+
+ABOUT = """usage: torchrun --nproc-per-node N pretrain_gpt.py FLAGS    (installed: torchrun ... -m megatron FLAGS)
+
+Pretrains a GPT from Megatron's flags, data and checkpoints, with communication hidden behind compute.
+--dry-run checks a job on one CPU, and --help WORD shows the flags that mention WORD. Any other flag of Megatron's
+is either listed at start-up as ignored, or refused with the alternative."""
+
+TRAINER_SECTIONS = (*SECTIONS.values(), Spellings)
+
+
+def parse(argv: Sequence[str] | None = None, world_size: int = 1) -> Config:
+    """The job that `argv` describes on `world_size` ranks. Raises one UserError that lists all its problems.
+
+    Where a checkpoint will supply the model, its flags may be absent. They are then 0, and the checks that need
+    them are left to `validate`.
+    """
+    argv = sys.argv[1:] if argv is None else argv
+    exit_if_help_is_asked(argv, ABOUT, TRAINER_SECTIONS)
+    reading = read(argv, TRAINER_SECTIONS, foreign=True)
+    values = reading.values
+    if values.get("dry_run"):
+        world_size = max(values.get("world_size", world_size), 1)
+    unused = _fold(reading, world_size)
+
+    from_checkpoint = _checkpoint_supplies_model(reading)
+    for section in SECTIONS.values():
+        if not (from_checkpoint and section in (ModelConfig, MoEConfig)):
+            reading.check(section)
+    built = {name: reading.build(section) for name, section in SECTIONS.items()}
+    config = Config(**built, world_size=world_size, given=frozenset(values), unused=unused)
+
+    shaping = {each.name for section in (ModelConfig, MoEConfig, ParallelConfig) for each in fields(section)}
+    unsure = reading.broken & {*shaping, "micro_batch_size", "world_size", "spmd_2d_sharding"}
+    if world_size > MOST_RANKS:
+        reading.problems.append(f"--world-size must be at most {MOST_RANKS:,}, not {world_size}.")
+    elif not from_checkpoint and not unsure:
+        reading.problems += _layout_problems(config)
+    raise_problems(reading.problems)
+
+    if config.run.global_batch_size is None and not config.run.step_batch_size_schedule:
+        config = config.replace(global_batch_size=config.run.full_batch(max(fit.data_parallel_size(config), 1)))
+    if config.parallel.tensor_model_parallel_size == 1:
+        config = config.replace(activation_sharding="none")
+    return config
+
+
+def validate(config: Config) -> Config:
+    """Checks the model and the layout again, once a checkpoint or tokenizer has filled in its part."""
+    missing = [each.option for each in flags_of(ModelConfig) if each.required and not getattr(config.model, each.name)]
+    if missing:
+        raise_problems(
+            [
+                f"Missing {', '.join(missing)}, and no checkpoint supplies them. Give them, or --load a Hugging Face "
+                "model, or add --use-checkpoint-args to a --load that holds a checkpoint."
+            ]
+        )
+    sections = (config.model, config.moe, config.parallel, config.compute)
+    raise_problems([*(text for section in sections for text in section.problems()), *_layout_problems(config)])
+    return config
+
+
+def parse_sections(
+    argv: Sequence[str] | None,
+    *sections: type,
+    about: str | None = "",
+    trainer_flags: bool = False,
+    abbreviations: bool = False,
+) -> tuple[Any, ...]:
+    """One instance of each dataclass in `sections`, for a tool.
+
+    With `trainer_flags`, a whole training command line is accepted too, and none of it is required.
+    With `abbreviations`, a flag may be cut to any prefix that no other flag shares.
+    """
+    argv = sys.argv[1:] if argv is None else argv
+    exit_if_help_is_asked(argv, about or "", sections)
+    accepted = (*TRAINER_SECTIONS, *sections) if trainer_flags else sections
+    reading = read(argv, accepted, foreign=trainer_flags, abbreviations=abbreviations)
+    if trainer_flags:
+        _fold(reading, world_size=1)
+    for section in sections:
+        reading.check(section)
+    raise_problems(reading.problems)
+    return tuple(reading.build(section) for section in sections)
+
+
+def _fold(reading: Reading, world_size: int) -> Unused:
+    """Rewrites other spellings and DeepSpeed's JSON as canonical fields."""
+    values, spellings = reading.values, reading.build(Spellings)
+    path, file = spellings.deepspeed_config, DeepSpeedFile()
+    assumed = path is not None and bool(values.get("dry_run")) and not os.path.exists(path)
+    if path is not None and not assumed:
+        file = read_deepspeed(path, {each.name: each for section in SECTIONS.values() for each in flags_of(section)})
+    reading.problems += file.problems + fold(values, spellings, file.implied)
+    model_parallel = math.prod(values.get(axis, 1) for axis in fit.AXES[:3])
+    if file.accumulation_steps and "micro_batch_size" in values and world_size % model_parallel == 0:
+        batch = file.accumulation_steps * values["micro_batch_size"] * world_size // model_parallel
+        source = f'"gradient_accumulation_steps" in {path}'
+        reading.problems += fold(values, Spellings(), [(source, {"global_batch_size": batch})])
+    flags = tuple((each, tuple(words)) for each, words in reading.foreign)
+    return Unused(flags, tuple(file.unused), path if assumed else None)
+
+
+def _checkpoint_supplies_model(reading: Reading) -> bool:
+    sources = [reading.values[name] for name in ("load", "pretrained_checkpoint") if name in reading.values]
+    if not sources:
+        return False
+    # A model's name on the Hub looks like a folder that is not there yet; only the absence of a shape tells them apart.
+    no_shape = not {"num_layers", "hidden_size", "num_attention_heads"} & (reading.values.keys() | reading.broken)
+    hugging_face = any(os.path.isfile(os.path.join(source, "config.json")) for source in sources)
+    return no_shape or hugging_face or "use_checkpoint_args" in reading.values
+
+
+def _layout_problems(config: Config) -> list[str]:
+    problems = list(fit.size_problems(config))
+    if problems and (advice := fit.advice(config)):
+        problems[-1] += "\n    " + advice
+    return [*fit.other_problems(config), *problems]

@@ -1,0 +1,125 @@
+"""Turns a command line into field values, and collects every problem on the way.
+
+argparse would stop at the first problem, and takes `-1,0` for a flag, so words are grouped here: a word that starts
+with `--` is a flag, and the words up to the next one are its values. A repeated flag keeps its last value.
+"""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from megatron.config.fates import ForeignFlag, foreign_flags
+from megatron.config.flag import Flag, flags_of, option, quoted
+from megatron.errors import UserError
+
+MOST_PROBLEMS = 50
+Section = TypeVar("Section")
+
+
+@dataclass
+class Reading:
+    values: dict[str, Any] = field(default_factory=dict)
+    foreign: list[tuple[ForeignFlag, list[str]]] = field(default_factory=list)  # accepted, but without effect
+    broken: set[str] = field(default_factory=set)  # fields whose problem is already reported
+    problems: list[str] = field(default_factory=list)
+
+    def build(self, section: type[Section]) -> Section:
+        """A required field without a value is 0, so that the other sections can still be checked."""
+        flags = [flag for flag in flags_of(section) if flag.required or flag.name in self.values]
+        return section(**{flag.name: self.values.get(flag.name, 0) for flag in flags})
+
+    def missing(self, section: type) -> list[str]:
+        return [flag.name for flag in flags_of(section) if flag.required and flag.name not in self.values]
+
+    def check(self, section: type) -> None:
+        """Adds the section's own problems, without those that only follow from a value already reported."""
+        if missing := self.missing(section):
+            if absent := [option(name) for name in missing if name not in self.broken]:
+                self.problems.append(f"Missing {', '.join(absent)}.")
+            self.broken.update(missing)
+        elif problems := getattr(self.build(section), "problems", None):
+            reported = {option(name) for name in self.broken}
+            self.problems += [text for text in problems() if not reported & set(re.findall(r"--[\w-]+", text))]
+
+
+def read(argv: Sequence[str], sections: Iterable[type], *, foreign: bool, abbreviations: bool = False) -> Reading:
+    """With `foreign`, Megatron's flags that no section declares meet their fate; without, they are unknown."""
+    flags = {
+        spelling: flag for each in sections for flag in flags_of(each) for spelling in (flag.option, *flag.aliases)
+    }
+    others = foreign_flags() if foreign else {}
+    reading = Reading()
+    for name, words in _group(argv).items():
+        longer = {flags[spelling].option for spelling in flags if abbreviations and spelling.startswith(name)}
+        if not name:
+            reading.problems.append(f"{quoted(' '.join(words))} follows no flag; flags start with two dashes.")
+        elif name in flags or len(longer) == 1:
+            _read_field(flags.get(name) or flags[longer.pop()], name, words, reading)
+        elif name in others:
+            _read_foreign(others[name], words, reading)
+        elif len(reading.problems) <= MOST_PROBLEMS:
+            meant = _nearest(name, [*flags, *others])
+            if meant not in flags and meant in others and others[meant].rule.fate == "refused":
+                meant = None
+            hint = f"did you mean {meant}?" if meant else "drop it, or find its like with --help."
+            reading.problems.append(
+                f"Unknown flag {name if name.isprintable() and len(name) < 80 else quoted(name)}; {hint}"
+            )
+            if meant in flags and flags[meant].name not in reading.values:
+                reading.broken.add(flags[meant].name)
+    reading.broken -= reading.values.keys()
+    return reading
+
+
+def raise_problems(problems: Iterable[str]) -> None:
+    distinct = list(dict.fromkeys(problems))
+    if len(distinct) == 1:
+        raise UserError(distinct[0])
+    if distinct:
+        count = len(distinct) if len(distinct) <= MOST_PROBLEMS else f"The first {MOST_PROBLEMS}"
+        raise UserError("\n  - ".join([f"{count} problems with the flags:", *distinct[:MOST_PROBLEMS]]))
+
+
+def _group(argv: Sequence[str]) -> dict[str, list[str]]:
+    """Each flag's words, in order of last appearance. Words before the first flag are under the empty name."""
+    groups: dict[str, list[str]] = {}
+    name = ""
+    for word in argv:
+        word = word.removesuffix("\r")  # from a script saved with CRLF
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            groups.pop(name, None)
+            groups[name] = [value] if equals else []
+        elif word.strip() or not groups.get(name, True):  # an unset "$EXTRA" is no word, unless it is the only one
+            groups.setdefault(name, []).append(word)
+    return groups
+
+
+def _read_field(flag: Flag, name: str, words: list[str], reading: Reading) -> None:
+    try:
+        reading.values[flag.name] = flag.read(words if flag.items else [word for word in words if word.strip()])
+    except ValueError as error:
+        reading.problems.append(f"{name} {error}.")
+        reading.broken.add(flag.name)
+
+
+def _read_foreign(flag: ForeignFlag, words: list[str], reading: Reading) -> None:
+    words = [word for word in words if word.strip() or flag.values != "0"]
+    try:
+        flag.check(words)
+    except ValueError as error:
+        reading.problems.append(f"{flag.option} {error}.")
+        return
+    if flag.rule.fate == "refused" and not flag.changes_nothing(words):
+        reading.problems.append(f"{flag.option} is not supported: {flag.rule.why}.")
+    else:
+        reading.foreign.append((flag, words))
+
+
+def _nearest(name: str, known: Sequence[str]) -> str | None:
+    plain = name[:80].lower().replace("_", "-")
+    longer = [spelling for spelling in known if spelling.startswith(plain)]
+    matches = difflib.get_close_matches(plain, known, n=1, cutoff=0.75) or (longer if len(plain) > 4 else [])
+    return matches[0] if matches else None

@@ -1,0 +1,120 @@
+"""Flags that stand for other flags: shorthands, and the spellings of older Megatron, Domino and Megatron-DeepSpeed.
+
+They are folded into the canonical fields when the command line is read, so no other code knows them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from megatron.config.flag import flag, option
+from megatron.config.parallel import MOST_RANKS
+
+Implied = tuple[str, dict[str, Any]]  # who asks, and for which field values
+
+ZERO_STAGE_OF_STRATEGY = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spellings:
+    """Shorthands and other spellings"""
+
+    sequence_parallel: bool = flag(False, "--activation-sharding sequence.")
+    use_distributed_optimizer: bool = flag(False, "--zero-stage 1, unless a higher stage is asked for.")
+    use_torch_fsdp2: bool = flag(False, "--zero-stage 3.")
+    use_megatron_fsdp: bool = flag(False, "--zero-stage 3, or the stage of --data-parallel-sharding-strategy.")
+    data_parallel_sharding_strategy: Literal["no_shard", "optim", "optim_grads", "optim_grads_params"] = flag(
+        "optim_grads_params", "With --use-megatron-fsdp: --zero-stage 0, 1, 2 or 3."
+    )
+    spmd_2d_sharding: int = flag(
+        0,
+        "TP of this size, ZeRO 3 over the other ranks, and hidden activations unless told otherwise. 0 is off.",
+        aliases=("--spmd_2d_sharding",),
+        least=0,
+        most=MOST_RANKS,
+    )
+    grad_reduce_in_bf16: bool = flag(False, "--main-grads-dtype bf16.")
+    accumulate_allreduce_grads_in_fp32: bool = flag(False, "--main-grads-dtype fp32, which is the default.")
+    recompute_activations: bool = flag(False, "--recompute-granularity selective.")
+    checkpoint_activations: bool = flag(False, "--recompute-granularity full --recompute-method uniform.")
+    checkpoint_num_layers: int = flag(1, "With --checkpoint-activations: --recompute-num-layers.", least=1)
+    use_rotary_position_embeddings: bool = flag(False, "--position-embedding-type rope.")
+    no_position_embedding: bool = flag(False, "No learned positions. Goes with --position-embedding-type rope or none.")
+    no_pad_vocab_size: bool = flag(False, "--make-vocab-size-divisible-by 1.", aliases=("--disable-pad-vocab-size",))
+    num_key_value_heads: int | None = flag(None, "--group-query-attention --num-query-groups N.", least=1)
+    add_bias_linear: bool = flag(False, "Biases in linear layers, which is the default.")
+    llama_model: bool = flag(False, "RMSNorm, SwiGLU and RoPE, unless other flags choose otherwise.")
+    no_pipeline_parallel: bool = flag(False, "--pipeline-model-parallel-size 1.")
+    deepspeed: bool = flag(False, "The script is Megatron-DeepSpeed's. DeepSpeed itself is not used.")
+    deepspeed_config: str | None = flag(
+        None, "DeepSpeed's JSON, read for batch sizes, precision, clipping and ZeRO.", aliases=("--deepspeed_config",)
+    )
+
+    def demands(self) -> Iterator[Implied]:
+        """What must hold. Another flag that says otherwise is an error."""
+        plain: dict[str, dict[str, Any]] = {
+            "sequence_parallel": {"activation_sharding": "sequence"},
+            "use_torch_fsdp2": {"zero_stage": 3},
+            "use_megatron_fsdp": {"zero_stage": ZERO_STAGE_OF_STRATEGY[self.data_parallel_sharding_strategy]},
+            "spmd_2d_sharding": {"tensor_model_parallel_size": self.spmd_2d_sharding, "zero_stage": 3},
+            "grad_reduce_in_bf16": {"main_grads_dtype": "bf16"},
+            "accumulate_allreduce_grads_in_fp32": {"main_grads_dtype": "fp32"},
+            "recompute_activations": {"recompute_granularity": "selective"},
+            "checkpoint_activations": {"recompute_granularity": "full"},
+            "use_rotary_position_embeddings": {"position_embedding_type": "rope"},
+            "no_pad_vocab_size": {"make_vocab_size_divisible_by": 1},
+            "num_key_value_heads": {"group_query_attention": True, "num_query_groups": self.num_key_value_heads},
+            "add_bias_linear": {"disable_bias_linear": False},
+            "no_pipeline_parallel": {"pipeline_model_parallel_size": 1},
+        }
+        return ((option(name), implied) for name, implied in plain.items() if getattr(self, name))
+
+    def suggestions(self) -> dict[str, Any]:
+        """What holds unless another flag says otherwise."""
+        values: dict[str, Any] = {}
+        if self.use_distributed_optimizer:
+            values["zero_stage"] = 1
+        if self.spmd_2d_sharding:
+            values["activation_sharding"] = "hidden"
+        if self.checkpoint_activations:
+            values |= {"recompute_method": "uniform", "recompute_num_layers": self.checkpoint_num_layers}
+        if self.llama_model:
+            values |= {"normalization": "RMSNorm", "swiglu": True, "position_embedding_type": "rope"}
+        return values
+
+
+def fold(values: dict[str, Any], spellings: Spellings, others: list[Implied]) -> list[str]:
+    """Writes what `spellings` and `others` imply into `values`, and returns the contradictions."""
+    problems = []
+    source: dict[str, str] = {}
+    for who, implied in [*spellings.demands(), *others]:
+        for name, value in implied.items():
+            if name not in values:
+                values[name], source[name] = value, who
+            elif values[name] != value:
+                rival = _spell(name, values[name]) + (f" (from {source[name]})" if name in source else "")
+                problems.append(f"{who} means {_spell(name, value)}, which contradicts {rival}; keep one.")
+    for name, value in spellings.suggestions().items():
+        values.setdefault(name, value)
+
+    if spellings.use_distributed_optimizer and values["zero_stage"] == 0:
+        problems.append("--use-distributed-optimizer means --zero-stage 1, which contradicts stage 0; keep one.")
+    if spellings.no_position_embedding and values.get("position_embedding_type") not in ("rope", "none"):
+        problems.append("--no-position-embedding needs --position-embedding-type rope or none; add one of them.")
+    if values.get("num_experts") == 1 and "moe_router_topk" not in values:
+        del values["num_experts"]  # Megatron-DeepSpeed's way to ask for a dense model
+    if spellings.deepspeed and values.get("num_experts"):
+        problems.append(
+            "--num-experts with --deepspeed asks for DeepSpeed's router, which drops tokens and is not supported; "
+            "drop --deepspeed to train with Megatron's, and see --moe-router-topk and --moe-layer-freq."
+        )
+    if values.get("recompute_granularity") == "full":
+        values.setdefault("recompute_method", "uniform")
+        values.setdefault("recompute_num_layers", 1)
+    return problems
+
+
+def _spell(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return option(name) if value else f"no {option(name)}"
+    return f"{option(name)} {value}"
