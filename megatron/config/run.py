@@ -1,11 +1,10 @@
 """How long a run lasts, how its rates move, what it reports and how it is watched."""
 
-import math
 import signal
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron.config.flag import flag
+from megatron.config.flag import flag, option
 
 SUFFIXES = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
@@ -35,52 +34,44 @@ def parse_signal(text: str) -> int:
     return int(number)
 
 
-def spelling(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def at_least(section: object, floor: int, *names: str) -> list[str]:
-    """A problem for each of these fields that is set to less than `floor`, or to no finite number."""
-    values = {name: getattr(section, name) for name in names}
-    return [
-        f"{spelling(name)} is {value}; it must be {floor} or more."
-        for name, value in values.items()
-        if value is not None and not floor <= value < math.inf
-    ]
-
-
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     """Batches, length and evaluation"""
 
-    micro_batch_size: int = flag(help="Samples that a rank takes in one pass.", aliases=("--batch-size",))
-    global_batch_size: int | None = flag(None, "Samples in an update. Default: one micro-batch per data-parallel rank.")
+    micro_batch_size: int = flag(help="Samples that a rank takes in one pass.", aliases=("--batch-size",), least=1)
+    global_batch_size: int | None = flag(
+        None, "Samples in an update. Default: one micro-batch per data-parallel rank.", least=1
+    )
     rampup_batch_size: tuple[int, int, int] | None = flag(
-        None, "START STEP SAMPLES: grow the batch from START to its full size, by STEP, over SAMPLES."
+        None, "START STEP SAMPLES: grow the batch from START to its full size, by STEP, over SAMPLES.", least=0
     )
     step_batch_size_schedule: tuple[tuple[int, int], ...] | None = flag(
         None, "Batch sizes from given token counts on, as in '0:16 2.4B:320'.", parse=parse_batch_steps
     )
-    seed: int = flag(1234, "Fixes initial weights, sample order and dropout.")
-    train_iters: int | None = flag(None, "Length of the run, in iterations.")
-    train_samples: int | None = flag(None, "Length of the run, in samples.")
-    train_tokens: int | None = flag(None, "Stop once this many tokens are consumed, if that comes first.")
-    iterations_to_skip: tuple[int, ...] = flag((), "Pass over these iterations' batches without an update.")
+    seed: int = flag(1234, "Fixes initial weights, sample order and dropout.", least=0, below=2**32)
+    train_iters: int | None = flag(None, "Length of the run, in iterations.", least=0)
+    train_samples: int | None = flag(None, "Length of the run, in samples.", least=1)
+    train_tokens: int | None = flag(None, "Stop once this many tokens are consumed, if that comes first.", least=1)
+    iterations_to_skip: tuple[int, ...] = flag((), "Pass over these iterations' batches without an update.", least=1)
     skip_train: bool = flag(False, "Only evaluate.")
-    eval_iters: int = flag(100, "Global batches in an evaluation; 0 turns evaluation off.")
-    eval_interval: int | None = flag(None, "Iterations between evaluations. Default: only at the end.")
-    eval_global_batch_size: int | None = flag(None, "Samples in an evaluation batch. Default: the full training batch.")
-    start_eval_at_iter: int | None = flag(None, "No periodic evaluation before this iteration.")
+    eval_iters: int = flag(100, "Global batches in an evaluation; 0 turns evaluation off.", least=0)
+    eval_interval: int | None = flag(None, "Iterations between evaluations. Default: only at the end.", least=1)
+    eval_global_batch_size: int | None = flag(
+        None, "Samples in an evaluation batch. Default: the full training batch.", least=1
+    )
+    start_eval_at_iter: int | None = flag(None, "No periodic evaluation before this iteration.", least=0)
     eval_at_start: bool = flag(False, "Also evaluate before the first step.")
-    exit_interval: int | None = flag(None, "Save and stop when the iteration is a multiple of this.")
-    exit_duration_in_mins: float | None = flag(None, "Save and stop in time to be done this long after start-up.")
+    exit_interval: int | None = flag(None, "Save and stop when the iteration is a multiple of this.", least=1)
+    exit_duration_in_mins: float | None = flag(
+        None, "Save and stop in time to be done this long after start-up.", least=0
+    )
     exit_signal_handler: bool = flag(False, "Save and stop when any rank gets --exit-signal.")
     exit_signal: int = flag(int(signal.SIGTERM), "The signal of --exit-signal-handler.", parse=parse_signal)
     manual_gc: bool = flag(False, "Collect Python's garbage at the same iterations on every rank.")
-    manual_gc_interval: int = flag(0, "Iterations between those collections; 0 means only around evaluations.")
+    manual_gc_interval: int = flag(0, "Iterations between those collections; 0 means only around evaluations.", least=0)
     no_manual_gc_eval: bool = flag(False, "No collection around evaluations.", aliases=("--disable-manual-gc-eval",))
     dry_run: bool = flag(False, "Check the flags and print the plan, on one CPU, without data.")
-    world_size: int | None = flag(None, "Ranks that --dry-run plans for.")
+    world_size: int | None = flag(None, "Ranks that --dry-run plans for.", least=1)
     compare_splits: bool = flag(False, "Time this job under each split and with communication off, then exit.")
 
     def full_batch(self, data_parallel: int) -> int:
@@ -106,12 +97,7 @@ class RunConfig:
         ]
 
     def problems(self) -> list[str]:
-        found = at_least(self, 0, "seed", "train_iters", "eval_iters", "start_eval_at_iter", "manual_gc_interval")
-        found += at_least(self, 0, "exit_duration_in_mins")
-        found += at_least(self, 1, "micro_batch_size", "global_batch_size", "eval_global_batch_size", "world_size")
-        found += at_least(self, 1, "train_samples", "train_tokens", "eval_interval", "exit_interval")
-        if self.seed >= 2**32:
-            found.append(f"--seed is {self.seed}; it must be below 2**32.")
+        found = []
         if self.train_iters is not None and self.train_samples is not None:
             found.append("--train-iters and --train-samples both set the run's length; keep one.")
         if self.train_iters is None and self.train_samples is None and not (self.train_tokens or self.skip_train):
@@ -122,7 +108,7 @@ class RunConfig:
         elif self.rampup_batch_size:
             start, step, samples = self.rampup_batch_size
             growth = (self.global_batch_size or 0) - start
-            if min(start, step) < 1 or samples < 0 or growth < 0 or growth % step:
+            if min(start, step) < 1 or growth < 0 or growth % step:
                 found.append(
                     f"--rampup-batch-size {start} {step} {samples} must reach --global-batch-size from its first "
                     "number in whole steps of its second."
@@ -133,8 +119,6 @@ class RunConfig:
             found.append("--world-size is for --dry-run; a real run takes its size from the launcher.")
         if self.skip_train and self.eval_iters == 0:
             found.append("--skip-train with --eval-iters 0 leaves nothing to do; drop one.")
-        if self.iterations_to_skip and min(self.iterations_to_skip) < 1:
-            found.append("--iterations-to-skip counts from 1, as the log does.")
         return found
 
 
@@ -142,39 +126,39 @@ class RunConfig:
 class ScheduleConfig:
     """Learning rate and weight decay"""
 
-    lr: float = flag(help="Peak learning rate.")
-    min_lr: float = flag(0.0, "Learning rate at the end of the decay.")
+    lr: float = flag(help="Peak learning rate.", least=0)
+    min_lr: float = flag(0.0, "Learning rate at the end of the decay.", least=0)
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = flag("linear", "Its shape.")
-    lr_decay_iters: int | None = flag(None, "Iteration at which the decay ends. Default: the last.")
-    lr_decay_samples: int | None = flag(None, "The same in samples.")
-    lr_decay_tokens: int | None = flag(None, "The same in tokens.")
-    lr_warmup_iters: int = flag(0, "Iterations of linear warmup.")
-    lr_warmup_samples: int = flag(0, "The same in samples.")
-    lr_warmup_tokens: int | None = flag(None, "The same in tokens.")
-    lr_warmup_fraction: float | None = flag(None, "The same as a share of the decay's length.", aliases=("--warmup",))
-    lr_warmup_init: float = flag(0.0, "Learning rate at which the warmup starts.")
-    lr_wsd_decay_iters: int | None = flag(None, "Iterations of the final anneal of WSD.")
-    lr_wsd_decay_samples: int | None = flag(None, "The same in samples.")
+    lr_decay_iters: int | None = flag(None, "Iteration at which the decay ends. Default: the last.", least=1)
+    lr_decay_samples: int | None = flag(None, "The same in samples.", least=1)
+    lr_decay_tokens: int | None = flag(None, "The same in tokens.", least=1)
+    lr_warmup_iters: int = flag(0, "Iterations of linear warmup.", least=0)
+    lr_warmup_samples: int = flag(0, "The same in samples.", least=0)
+    lr_warmup_tokens: int | None = flag(None, "The same in tokens.", least=0)
+    lr_warmup_fraction: float | None = flag(
+        None, "The same as a share of the decay's length.", aliases=("--warmup",), least=0, below=1
+    )
+    lr_warmup_init: float = flag(0.0, "Learning rate at which the warmup starts.", least=0)
+    lr_wsd_decay_iters: int | None = flag(None, "Iterations of the final anneal of WSD.", least=1)
+    lr_wsd_decay_samples: int | None = flag(None, "The same in samples.", least=1)
     lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = flag("exponential", "Its shape.")
-    decoupled_lr: float | None = flag(None, "Peak learning rate of the token embedding and the output weights.")
-    decoupled_min_lr: float | None = flag(None, "Their final learning rate. Default: --min-lr.")
-    weight_decay: float = flag(0.01, "Decay of matrices; biases and norms have none.")
+    decoupled_lr: float | None = flag(
+        None, "Peak learning rate of the token embedding and the output weights.", least=0
+    )
+    decoupled_min_lr: float | None = flag(None, "Their final learning rate. Default: --min-lr.", least=0)
+    weight_decay: float = flag(0.01, "Decay of matrices; biases and norms have none.", least=0)
     weight_decay_incr_style: Literal["constant", "linear", "cosine"] = flag("constant", "How weight decay moves.")
-    start_weight_decay: float | None = flag(None, "Where it starts, when it moves.")
-    end_weight_decay: float | None = flag(None, "Where it ends.")
+    start_weight_decay: float | None = flag(None, "Where it starts, when it moves.", least=0)
+    end_weight_decay: float | None = flag(None, "Where it ends.", least=0)
 
     def problems(self) -> list[str]:
-        found = at_least(self, 0, "lr", "min_lr", "lr_warmup_init", "decoupled_lr", "decoupled_min_lr", "weight_decay")
-        found += at_least(self, 0, "lr_warmup_iters", "lr_warmup_samples", "lr_warmup_tokens", "lr_warmup_fraction")
-        found += at_least(self, 0, "start_weight_decay", "end_weight_decay")
-        found += at_least(self, 1, "lr_decay_iters", "lr_decay_samples", "lr_decay_tokens")
-        found += at_least(self, 1, "lr_wsd_decay_iters", "lr_wsd_decay_samples")
+        found = []
         for low, high in (("min_lr", "lr"), ("lr_warmup_init", "lr"), ("decoupled_min_lr", "decoupled_lr")):
             if (getattr(self, low) or 0) > (getattr(self, high) or 0):
-                found.append(f"{spelling(low)} {getattr(self, low)} needs a {spelling(high)} at least as large.")
+                found.append(f"{option(low)} {getattr(self, low)} needs a {option(high)} at least as large.")
         for stem in ("lr_decay", "lr_warmup", "lr_wsd_decay"):
             given = [f"{stem}_{unit}" for unit in ("iters", "samples", "tokens", "fraction")]
-            given = [spelling(name) for name in given if getattr(self, name, None)]
+            given = [option(name) for name in given if getattr(self, name, None)]
             if len(given) > 1:
                 found.append(f"{' and '.join(given)} set the same length; keep one.")
         if self.lr_decay_style == "WSD" and not (self.lr_wsd_decay_iters or self.lr_wsd_decay_samples):
@@ -191,17 +175,19 @@ class ScheduleConfig:
 class LoggingConfig:
     """Logs and profiles"""
 
-    log_interval: int = flag(100, "Iterations between log lines.")
+    log_interval: int = flag(100, "Iterations between log lines.", least=1)
     log_throughput: bool = flag(False, "Add TFLOP/s to the log line, and a line of tokens/s, MFU and exposed time.")
-    peak_tflops: float | None = flag(None, "One device's peak TFLOP/s, for MFU. Default: known GPUs' dense bf16 peak.")
+    peak_tflops: float | None = flag(
+        None, "One device's peak TFLOP/s, for MFU. Default: known GPUs' dense bf16 peak.", above=0
+    )
     log_params_norm: bool = flag(False, "Log the norm of the weights.")
     log_num_zeros_in_grad: bool = flag(False, "Log how many gradient entries are zero.")
     log_layer_grad_norms: bool = flag(False, "Log each layer's gradient norm.")
     moe_per_layer_logging: bool = flag(False, "Print each layer's expert load; the metrics file always has it.")
     metrics_file: str | None = flag(None, "Append one JSON line per iteration and per evaluation.")
     tensorboard_dir: str | None = flag(None, "Write TensorBoard events here.")
-    tensorboard_log_interval: int = flag(1, "Iterations between TensorBoard and Weights & Biases points.")
-    tensorboard_queue_size: int = flag(1000, "Events held before a write.")
+    tensorboard_log_interval: int = flag(1, "Iterations between TensorBoard and Weights & Biases points.", least=1)
+    tensorboard_queue_size: int = flag(1000, "Events held before a write.", least=1)
     log_timers_to_tensorboard: bool = flag(False, "Add iteration time and throughput.")
     log_memory_to_tensorboard: bool = flag(False, "Add memory in use.")
     log_world_size_to_tensorboard: bool = flag(False, "Add the number of ranks.")
@@ -215,16 +201,15 @@ class LoggingConfig:
     wandb_save_dir: str | None = flag(None, "Its local files. Default: wandb under --save.")
     overlap_trace: str | None = flag(None, "Write a Chrome trace of one step's compute and collectives, per slice.")
     profile: bool = flag(False, "Mark a range of steps for Nsight Systems, or record it with --use-pytorch-profiler.")
-    profile_step_start: int = flag(10, "Profile once this many iterations are done.")
-    profile_step_end: int = flag(12, "Stop once this many are done.")
-    profile_ranks: tuple[int, ...] = flag((), "Ranks to profile. Default: all.")
+    profile_step_start: int = flag(10, "Profile once this many iterations are done.", least=0)
+    profile_step_end: int = flag(12, "Stop once this many are done.", least=1)
+    profile_ranks: tuple[int, ...] = flag((), "Ranks to profile. Default: all.", least=0)
     use_pytorch_profiler: bool = flag(False, "With --profile: write PyTorch's trace under --tensorboard-dir.")
     pytorch_profiler_collect_shapes: bool = flag(False, "Record tensor shapes.", aliases=("--record-shapes",))
     pytorch_profiler_collect_callstack: bool = flag(False, "Record Python stacks.")
 
     def problems(self) -> list[str]:
-        found = at_least(self, 1, "log_interval", "tensorboard_log_interval", "tensorboard_queue_size")
-        found += at_least(self, 0, "profile_step_start", "peak_tflops")
+        found = []
         if self.wandb_project and not self.wandb_exp_name:
             found.append("--wandb-project needs --wandb-exp-name, the name of the run.")
         if self.profile and self.profile_step_end <= self.profile_step_start:
@@ -240,14 +225,10 @@ class HealthConfig:
 
     no_check_for_nan_in_loss_and_grad: bool = flag(False, "Skip a non-finite step and go on, in place of stopping.")
     check_weight_hash_across_dp_replicas_interval: int | None = flag(
-        None, "Compare every replicated weight at this interval, and before each checkpoint."
+        None, "Compare every replicated weight at this interval, and before each checkpoint.", least=1
     )
-    slow_rank_factor: float = flag(1.5, "Name a rank whose own compute time stays this many times its peers'.")
+    slow_rank_factor: float = flag(1.5, "Name a rank whose own compute time stays this many times its peers'.", above=1)
     flight_recorder_dump_path: str | None = flag(
         None, "Folder for NCCL's record after a hang. Default: --save, or here."
     )
-    flight_recorder_trace_buffer_size: int = flag(2000, "Collectives that NCCL's record keeps.")
-
-    def problems(self) -> list[str]:
-        found = at_least(self, 1, "check_weight_hash_across_dp_replicas_interval", "slow_rank_factor")
-        return found + at_least(self, 0, "flight_recorder_trace_buffer_size")
+    flight_recorder_trace_buffer_size: int = flag(2000, "Collectives that NCCL's record keeps.", least=0)
