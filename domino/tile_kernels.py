@@ -176,55 +176,42 @@ class Cudnn:
 class Efficient:
     """The memory-efficient CUDA kernel, the only fused one for fp32 and for GPUs before Ampere.
 
-    It wants as many key heads as query heads, so a tile's keys are repeated for the length of the call. Its own
-    window argument is of no use: the backward kernel places the window as if queries and keys began together.
+    It wants as many key heads as query heads, so a tile's keys are repeated for the length of the call. Windows go
+    in as a bias: with fewer queries than keys, its backward places its own window as if both began together.
     """
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Result:
         seed_device(q.device, scores)
-        out, lse, seed, offset, _, _ = aten._efficient_attention_forward.default(
-            q,
-            *self._per_head(q, k, v, scores),
-            cu_seqlens_q=None,
-            cu_seqlens_k=None,
-            max_seqlen_q=None,
-            max_seqlen_k=None,
-            dropout_p=scores.dropout,
-            custom_mask_type=int(scores.causal),  # 0 is no mask, 1 is causal from the top left
-            compute_log_sumexp=True,
-            scale=scores.scale,
+        out, lse, seed, offset = aten._scaled_dot_product_efficient_attention.default(
+            *self._per_head(q, k, v, scores), True, scores.dropout, scores.causal, scale=scores.scale
         )
         # The log-sum-exp comes padded to a multiple of 32 queries, and backward reads the padding.
-        return out, lse[..., : q.shape[1]], (lse.shape[2], seed, offset)
+        return out.transpose(1, 2), lse[..., : q.shape[1]], (lse.shape[2], seed, offset)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scores: Scores, state: Any
     ) -> Gradients:
         padded, seed, offset = state
-        grad_q, grad_k, grad_v, _ = aten._efficient_attention_backward.default(
-            grad,
-            q,
+        grads = aten._scaled_dot_product_efficient_attention_backward.default(
+            grad.transpose(1, 2),
             *self._per_head(q, k, v, scores),
-            out=out.contiguous(),
-            cu_seqlens_q=None,
-            cu_seqlens_k=None,
-            max_seqlen_q=q.shape[1],
-            max_seqlen_k=k.shape[1],
+            out=out.contiguous().transpose(1, 2),  # the kernel assumes its stride between positions
             logsumexp=F.pad(lse, (0, padded - q.shape[1]), value=torch.inf).contiguous(),
-            dropout_p=scores.dropout,
             philox_seed=seed,
             philox_offset=offset,
-            custom_mask_type=int(scores.causal),
-            bias_requires_grad=False,
+            dropout_p=scores.dropout,
+            grad_input_mask=[True, True, True, False],
+            is_causal=scores.causal,
             scale=scores.scale,
         )
+        grad_q, grad_k, grad_v = _swap(*grads[:3])
         if k.shape[2] != q.shape[2]:
             grad_k, grad_v = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (grad_k, grad_v))
         return grad_q, grad_k, grad_v
 
     @staticmethod
-    def _per_head(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _per_head(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> list[Tensor | None]:
         batch, _, heads, _ = q.shape
         if k.shape[2] != heads:
             k, v = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (k, v))
-        return k, v, None if scores.bias is None else scores.bias.expand(batch, heads, -1, -1)
+        return [*_swap(q, k, v), None if scores.bias is None else scores.bias.expand(batch, heads, -1, -1)]
