@@ -1,8 +1,15 @@
 """Where checkpoints go, where a run starts from, and how much of it is restored."""
 
+import os
+import re
 from dataclasses import dataclass
 
 from megatron.config.flag import flag
+
+
+def is_hub_name(text: str) -> bool:
+    """OWNER/NAME is a model on the Hugging Face hub, unless OWNER is a folder here."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not os.path.lexists(text.split("/")[0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,14 +17,20 @@ class CheckpointConfig:
     """Checkpoints"""
 
     save: str | None = flag(None, "Folder for checkpoints. Every rank must see it.")
-    save_interval: int | None = flag(None, "Iterations between saves.", aliases=("--persistent-save-interval",))
-    save_retain_interval: int | None = flag(None, "Remove older checkpoints, except at multiples of this.")
-    non_persistent_save_interval: int | None = flag(None, "Also keep one rolling checkpoint, renewed this often.")
+    save_interval: int | None = flag(
+        None, "Iterations between saves.", aliases=("--persistent-save-interval",), least=1
+    )
+    save_retain_interval: int | None = flag(
+        None, "After a save, remove the one before, unless at a multiple of this.", least=1
+    )
+    non_persistent_save_interval: int | None = flag(
+        None, "Also keep one rolling checkpoint, renewed this often.", least=1
+    )
     async_save: bool = flag(False, "Write in the background; training waits only for the copy to host memory.")
     no_save_optim: bool = flag(False, "Save weights and position, without the optimizer's state.")
     no_save_rng: bool = flag(False, "No effect: dropout follows from the seed and the iteration.")
     load: str | None = flag(None, "Start from this: our checkpoints, Megatron's, or a Hugging Face folder or name.")
-    ckpt_step: int | None = flag(None, "Load this iteration, not the newest.")
+    ckpt_step: int | None = flag(None, "Load this iteration, not the newest.", least=0)
     finetune: bool = flag(False, "Load the weights alone, and start at iteration 0.")
     pretrained_checkpoint: str | None = flag(None, "Fine-tune from this, while --load holds no checkpoint.")
     use_checkpoint_args: bool = flag(False, "Take the model's flags from the checkpoint.")
@@ -33,21 +46,24 @@ class CheckpointConfig:
     allow_data_change: bool = flag(False, "Resume although the data, blend, seed or length changes the sample order.")
     extend_vocab: bool = flag(False, "Add embedding rows when the tokenizer is larger than the checkpoint's.")
 
+    def on_hub(self, text: str) -> bool:
+        """A first run's `--load` names its `--save` folder before that exists, and is no name on the hub."""
+        return is_hub_name(text) and (self.save is None or os.path.abspath(text) != os.path.abspath(self.save))
+
+    @property
+    def supplies_model(self) -> bool:
+        """Whether the model's flags may be left out, because what is loaded gives them."""
+        named = [text for text in (self.load, self.pretrained_checkpoint) if text]
+        hugging_face = any(self.on_hub(text) or os.path.isfile(os.path.join(text, "config.json")) for text in named)
+        return self.use_checkpoint_args or hugging_face
+
     def problems(self) -> list[str]:
         found = []
-        intervals = {
-            "--save-interval": self.save_interval,
-            "--save-retain-interval": self.save_retain_interval,
-            "--non-persistent-save-interval": self.non_persistent_save_interval,
-        }
-        found += [f"{name} must be at least 1, not {n}." for name, n in intervals.items() if n is not None and n < 1]
         if self.save is not None and self.save_interval is None:
             found.append("--save needs --save-interval: say how many iterations lie between saves.")
         every, retain = self.save_interval, self.save_retain_interval
         if every and retain and retain % every:
             found.append(f"--save-retain-interval {retain} must be a multiple of --save-interval {every}.")
-        if self.ckpt_step is not None and self.ckpt_step < 0:
-            found.append(f"--ckpt-step must be at least 0, not {self.ckpt_step}.")
         if self.load is None and self.pretrained_checkpoint is None:
             needy = {
                 "--ckpt-step": self.ckpt_step is not None,
