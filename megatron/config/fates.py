@@ -12,7 +12,7 @@ import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from typing import Literal
 
@@ -34,7 +34,7 @@ class ForeignFlag:
     values: str  # a count, or argparse's + and *
     default: str  # "-" for none
 
-    @property
+    @cached_property
     def rule(self) -> Rule:
         name = self.option.removeprefix("--")
         return next(rule for rule in rules() if any(fnmatchcase(name, pattern) for pattern in rule.flags.split()))

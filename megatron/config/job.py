@@ -39,7 +39,7 @@ class Config:
 
     def replace(self, **values: Any) -> "Config":
         """A copy with these fields changed, whichever sections they are in. `validate` checks the result."""
-        changed = {}
+        changed = {"world_size": values.pop("world_size", self.world_size)}  # the job's, not the dry run's flag
         for name in SECTIONS:
             section = getattr(self, name)
             if mine := {

@@ -120,6 +120,6 @@ def _read_foreign(flag: ForeignFlag, words: list[str], reading: Reading) -> None
 
 def _nearest(name: str, known: Sequence[str]) -> str | None:
     plain = name[:80].lower().replace("_", "-")
-    longer = [spelling for spelling in known if spelling.startswith(plain)]
-    matches = difflib.get_close_matches(plain, known, n=1, cutoff=0.75) or (longer if len(plain) > 4 else [])
+    longer = sorted((spelling for spelling in known if len(plain) > 5 and spelling.startswith(plain)), key=len)
+    matches = longer or difflib.get_close_matches(plain, known, n=1, cutoff=0.75)
     return matches[0] if matches else None

@@ -72,6 +72,7 @@ class RunConfig:
     no_manual_gc_eval: bool = flag(False, "No collection around evaluations.", aliases=("--disable-manual-gc-eval",))
     dry_run: bool = flag(False, "Check the flags and print the plan, on one CPU, without data.")
     world_size: int | None = flag(None, "Ranks that --dry-run plans for.", least=1)
+    gpu_memory: float | None = flag(None, "With --dry-run: list the layouts that fit this many GiB a GPU.", above=0)
     compare_splits: bool = flag(False, "Time this job under each split and with communication off, then exit.")
 
     def full_batch(self, data_parallel: int) -> int:
@@ -117,6 +118,8 @@ class RunConfig:
                 found.append("--rampup-batch-size counts samples; give --train-samples in place of --train-iters.")
         if self.world_size is not None and not self.dry_run:
             found.append("--world-size is for --dry-run; a real run takes its size from the launcher.")
+        if self.gpu_memory is not None and not self.dry_run:
+            found.append("--gpu-memory is for --dry-run, which lists the layouts that fit; add that, or drop it.")
         if self.skip_train and self.eval_iters == 0:
             found.append("--skip-train with --eval-iters 0 leaves nothing to do; drop one.")
         return found

@@ -1,1 +1,25 @@
-"""The commands around training. Each module has a `main(argv)`."""
+"""The commands around training. Each module has a `main(argv)`, and is installed as `megatron-NAME`."""
+
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
+
+from megatron.errors import run_command
+
+NAMES = (
+    "convert_checkpoint",
+    "dump_samples",
+    "generate",
+    "merge_datasets",
+    "plot_run",
+    "preprocess_data",
+    "selfcheck",
+    "train_tokenizer",
+)
+
+
+def _run(name: str) -> None:
+    run_command(import_module(f"{__name__}.{name}").main)
+
+
+commands = SimpleNamespace(**{name: partial(_run, name) for name in NAMES})  # the entry points of pyproject.toml
