@@ -1,0 +1,144 @@
+"""A run's folder of checkpoints, with Megatron's names, kept so that a kill at any moment loses none.
+
+    latest_checkpointed_iteration.txt    the newest lasting iteration
+    iter_0000100/                        a lasting checkpoint
+    non_persistent/iter_0000130/         the rolling one
+    iter_0000140.partial/                being written or removed, and never read
+    superseded/                          checkpoints that a run went back past
+
+A checkpoint gets its name by one rename, once all its files are durable, and loses it by one rename before any is
+removed. So a folder with such a name is whole, and the tracker, which is written next, may lag by one.
+"""
+
+import re
+import shutil
+from itertools import count
+from pathlib import Path
+
+from megatron.checkpoint.files import reading, sync_folder, write_durably
+from megatron.checkpoint.native import MANIFEST, read_manifest
+from megatron.checkpoint.pieces import Damaged
+from megatron.errors import UserError
+
+TRACKER = "latest_checkpointed_iteration.txt"
+ROLLING, SUPERSEDED, RELEASE = "non_persistent", "superseded", "release"
+
+
+def name_of(iteration: int) -> str:
+    return f"iter_{iteration:07d}"
+
+
+def iteration_of(checkpoint: Path) -> int:
+    return -1 if checkpoint.name == RELEASE else int(checkpoint.name.removeprefix("iter_"))
+
+
+def listed(root: Path) -> list[Path]:
+    """Every folder with an iteration's name, oldest first. At one iteration the lasting one comes last."""
+    with reading(root):
+        found = [path for place in (root / ROLLING, root) if place.is_dir() for path in place.iterdir()]
+    return sorted((path for path in found if re.fullmatch(r"iter_\d{7,}", path.name)), key=iteration_of)
+
+
+def tracked(root: Path) -> Path | None:
+    """The checkpoint that the tracker names, whether or not it exists."""
+    path = root / TRACKER
+    with reading(path):
+        if not path.exists():
+            return None
+        text = path.read_text(encoding="utf-8-sig").strip().lower()
+    if text != RELEASE and not re.fullmatch(r"[0-9]{1,18}", text):
+        raise Damaged(f"{path} must hold an iteration or the word release, not {text[:40]!r}.")
+    return root / (RELEASE if text == RELEASE else name_of(int(text)))
+
+
+def newest(root: Path) -> Path | None:
+    """Ours are whole by their name; Megatron's only once a tracker names them."""
+    ours = [path for path in listed(root) if (path / MANIFEST).exists()]
+    named = [path for place in (root / ROLLING, root) if (path := tracked(place))]
+    return max(reversed([*ours, *named]), key=iteration_of, default=None)
+
+
+def run_of(checkpoint: Path) -> str | None:
+    try:
+        return str(read_manifest(checkpoint)["run_id"])
+    except Damaged:
+        return None
+
+
+class SaveFolder:
+    """The changes that one rank makes to `--save` for a run."""
+
+    def __init__(self, root: Path, run_id: str, resumed: Path | None, iteration: int):
+        """`resumed` is the checkpoint that the run goes on from, at `iteration`."""
+        self.root, self.run_id, self.resumed, self.iteration = root, run_id, resumed, iteration
+
+    def claim(self) -> None:
+        """Refuses a folder that is another run's, clears unfinished saves away, and proves that we can write."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        sync_folder(self.root.resolve().parent)
+        present = listed(self.root)
+        at_home = self.resumed is not None and any(path.samefile(self.resumed) for path in present)
+        if not at_home:
+            self._refuse([p for p in present if iteration_of(p) > self.iteration or run_of(p) != self.run_id])
+        for unfinished in [*self.root.glob("iter_*.partial"), *self.root.glob(f"{ROLLING}/iter_*.partial")]:
+            shutil.rmtree(unfinished)
+        probe = self.draft(self.iteration)
+        probe.mkdir()
+        probe.rmdir()
+
+    def draft(self, iteration: int) -> Path:
+        """Where ranks write. The run id keeps two jobs that were given one folder from mixing their files."""
+        return self.root / f"{name_of(iteration)}.{self.run_id[:8]}.partial"
+
+    def publish(self, whole: Path, iteration: int, lasting: bool, retain: int | None) -> Path:
+        """Gives a durable checkpoint its name, and only then removes what it replaces."""
+        others = [path for path in listed(self.root) if path != whole]
+        later = [path for path in others if iteration_of(path) > self.iteration or iteration_of(path) == iteration]
+        earlier = [path for path in others if path not in later]
+        if self.resumed is None:
+            self._refuse(later)
+        if later:
+            self._set_aside(later, earlier)
+        target = (self.root if lasting else self.root / ROLLING) / name_of(iteration)
+        target.parent.mkdir(exist_ok=True)
+        whole.rename(target)
+        sync_folder(target.parent)
+        sync_folder(self.root)
+        if lasting:
+            write_durably(self.root / TRACKER, str(iteration).encode())
+        self.iteration = iteration
+
+        stale = [path for path in earlier if path.parent.name == ROLLING and path.parent != self.root]
+        if lasting and retain:
+            stale += [
+                path for path in [p for p in earlier if p.parent == self.root][-1:] if iteration_of(path) % retain
+            ]
+        for path in stale:
+            if run_of(path) == self.run_id:
+                shutil.rmtree(path.rename(path.with_name(path.name + ".partial")))
+        return target
+
+    def _set_aside(self, later: list[Path], earlier: list[Path]) -> None:
+        """After `--ckpt-step`, checkpoints past that step would be taken for this run's newest. They are kept."""
+        lasting = [path for path in earlier if path.parent == self.root]
+        if lasting:
+            write_durably(self.root / TRACKER, str(iteration_of(lasting[-1])).encode())
+        else:
+            (self.root / TRACKER).unlink(missing_ok=True)
+        (self.root / ROLLING / TRACKER).unlink(missing_ok=True)
+        place = next(path for n in count(1) if not (path := self.root / SUPERSEDED / str(n)).exists())
+        for path in reversed(later):
+            target = place / path.relative_to(self.root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+
+    def _refuse(self, foreign: list[Path]) -> None:
+        if not foreign:
+            return
+        run = run_of(foreign[-1])
+        whose = "later in this run" if run == self.run_id else f"of another run (run id {run or 'unknown'})"
+        raise UserError(
+            f"--save {self.root} already holds {foreign[-1].name}, a checkpoint {whose}. To go on from it, pass "
+            f"--load {self.root} without --finetune (--pretrained-checkpoint names the start of a fine-tuning run). "
+            "For a new run, choose another --save."
+        )

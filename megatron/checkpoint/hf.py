@@ -1,0 +1,196 @@
+"""Hugging Face folders, read and written without `transformers`. One table of names serves both directions."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.checkpoint import files, tokenizer_files
+from megatron.checkpoint.files import DTYPES, PIECE_BYTES, Entry
+from megatron.checkpoint.hf_config import Unsupported, config_from_flags, flags_from_config
+from megatron.checkpoint.pickles import read_archive
+from megatron.checkpoint.pieces import Damaged, Piece, Stored, join, row_blocks
+from megatron.checkpoint.source import Source, Tensors
+from megatron.errors import UserError
+from megatron.model.shapes import logical_shapes
+
+CONFIG = "config.json"
+FILE_BYTES = 5 * 10**9
+# Patterns of logical names without ".weight" or ".bias". GPT-2 keeps q, k and v in one tensor.
+GPT2_NAMES = {
+    "embedding": "transformer.wte",
+    "positions": "transformer.wpe",
+    "final_norm": "transformer.ln_f",
+    "output": "lm_head",
+    r"layers\.(\d+)\.attention_norm": r"transformer.h.\1.ln_1",
+    r"layers\.(\d+)\.attention\.[qkv]": r"transformer.h.\1.attn.c_attn",
+    r"layers\.(\d+)\.attention\.out": r"transformer.h.\1.attn.c_proj",
+    r"layers\.(\d+)\.mlp_norm": r"transformer.h.\1.ln_2",
+    r"layers\.(\d+)\.mlp\.up": r"transformer.h.\1.mlp.c_fc",
+    r"layers\.(\d+)\.mlp\.down": r"transformer.h.\1.mlp.c_proj",
+}
+LLAMA_NAMES = {
+    "embedding": "model.embed_tokens",
+    "final_norm": "model.norm",
+    "output": "lm_head",
+    r"layers\.(\d+)\.attention_norm": r"model.layers.\1.input_layernorm",
+    r"layers\.(\d+)\.attention\.([qkv])": r"model.layers.\1.self_attn.\2_proj",
+    r"layers\.(\d+)\.attention\.([qk]_norm)": r"model.layers.\1.self_attn.\2",
+    r"layers\.(\d+)\.attention\.out": r"model.layers.\1.self_attn.o_proj",
+    r"layers\.(\d+)\.mlp_norm": r"model.layers.\1.post_attention_layernorm",
+    r"layers\.(\d+)\.mlp\.(\w+)": r"model.layers.\1.mlp.\2_proj",
+    r"layers\.(\d+)\.moe\.router": r"model.layers.\1.mlp.gate",
+    r"layers\.(\d+)\.moe\.experts\.(\d+)\.(\w+)": r"model.layers.\1.mlp.experts.\2.\3_proj",
+}
+MIXTRAL_NAMES = {
+    r"layers\.(\d+)\.moe\.router": r"model.layers.\1.block_sparse_moe.gate",
+    r"layers\.(\d+)\.moe\.experts\.(\d+)\.gate": r"model.layers.\1.block_sparse_moe.experts.\2.w1",
+    r"layers\.(\d+)\.moe\.experts\.(\d+)\.down": r"model.layers.\1.block_sparse_moe.experts.\2.w2",
+    r"layers\.(\d+)\.moe\.experts\.(\d+)\.up": r"model.layers.\1.block_sparse_moe.experts.\2.w3",
+}
+NOT_WEIGHTS = re.compile(r".*\.(attn\.(masked_)?bias|inv_freq)")
+
+
+def download(name: str, weights: bool) -> Path:
+    """The local copy of a model on the hub: its config and tokenizer, and its safetensors files if `weights`."""
+    from huggingface_hub import snapshot_download
+
+    wanted = [CONFIG, *tokenizer_files.HUGGING_FACE_FILES, *(["model*.safetensors*"] if weights else [])]
+    try:
+        return Path(snapshot_download(name, allow_patterns=wanted))
+    except Exception as error:  # the hub client and its HTTP library share no base class
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{name} is no folder here, and the Hugging Face hub did not give it ({type(error).__name__}: {cause}). "
+            f"For a folder that does not exist yet, write ./{name}."
+        ) from None
+
+
+def open_hf(folder: Path, hub_name: str | None = None) -> Source:
+    """`folder` of a model on the hub holds only its config so far; the weights are fetched when first needed."""
+    config = files.read_json(folder / CONFIG)
+    try:
+        flags = flags_from_config(config)
+    except Unsupported as error:
+        raise UserError(f"{folder / CONFIG} has {error}, which megatron-domino cannot compute.") from None
+    except KeyError as error:
+        raise UserError(f"{folder / CONFIG} lacks the setting {error}.") from None
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{folder / CONFIG} has a setting of the wrong type ({error}).") from None
+    flags["seq_length"] = flags["max_position_embeddings"]
+    if (folder / "tokenizer.json").is_file():
+        flags |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(folder)}
+    elif (folder / "tokenizer.model").is_file():
+        flags |= {"tokenizer_type": "Llama2Tokenizer", "tokenizer_model": str(folder / "tokenizer.model")}
+    elif (folder / "merges.txt").is_file():
+        flags |= {"tokenizer_type": "GPT2BPETokenizer"}
+        flags |= {"vocab_file": str(folder / "vocab.json"), "merge_file": str(folder / "merges.txt")}
+
+    def index() -> Tensors:
+        theirs = _stored_tensors(download(hub_name, weights=True) if hub_name else folder)
+        return {"weight": _logical(theirs, config["model_type"], source)}
+
+    source = Source(path=folder, format="hf", flags=flags, index=index)
+    return source
+
+
+def write_hf(source: Source, folder: Path, dtype: torch.dtype | None, extra_config: Mapping[str, Any]) -> None:
+    """Writes config.json and the weights, holding one tensor at a time."""
+    model, weights = source.model, dict(source.tensors["weight"])
+    config = config_from_flags(model, source.moe)
+    family, dtype = config["model_type"], dtype or weights["embedding.weight"].dtype
+    if family == "gpt2":  # it always has biases, and zeros compute the same as none
+        for name in [name for name in weights if re.fullmatch(r"layers\..*(attention|mlp)\.\w+\.weight", name)]:
+            weights.setdefault(name.replace(".weight", ".bias"), Stored.zeros(weights[name].shape[:1], dtype))
+
+    def values(stored: Stored, plus_one: bool) -> Tensor:
+        return stored.read().double() + 1 if plus_one else stored.read()
+
+    groups: list[list[Entry]] = [[]]
+    filled = 0
+    for theirs, ours in _names(family, weights).items():
+        stored = join([weights[name] for name in ours])
+        stored = stored.transposed() if ".c_" in theirs else stored
+        plus_one = model.apply_layernorm_1p and ours[0].endswith("norm.weight")
+        entry = Entry(theirs, stored.shape, dtype, partial(values, stored, plus_one))
+        if filled and filled + entry.nbytes > FILE_BYTES:
+            groups.append([])
+            filled = 0
+        groups[-1].append(entry)
+        filled += entry.nbytes
+    names = [f"model-{i + 1:05d}-of-{len(groups):05d}.safetensors" for i in range(len(groups))]
+    for name, group in zip(names if len(groups) > 1 else ["model.safetensors"], groups):
+        files.write_tensors(folder / name, group)
+    if len(groups) > 1:
+        size = sum(entry.nbytes for group in groups for entry in group)
+        where = {entry.key: name for name, group in zip(names, groups) for entry in group}
+        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": where})
+    _write_json(folder / CONFIG, {**config, "torch_dtype": str(dtype).removeprefix("torch."), **extra_config})
+
+
+def _write_json(path: Path, value: Any) -> None:
+    files.write_durably(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def _names(family: str, logical: Iterable[str]) -> dict[str, list[str]]:
+    """For each of their tensors, the logical ones that it stacks."""
+    tables = {"gpt2": [GPT2_NAMES], "mixtral": [MIXTRAL_NAMES, LLAMA_NAMES]}.get(family, [LLAMA_NAMES])
+    rules = [rule for table in tables for rule in table.items()]
+    names = defaultdict(list)
+    for name in logical:
+        stem, _, leaf = name.rpartition(".")
+        theirs = next(match.expand(to) for pattern, to in rules if (match := re.fullmatch(pattern, stem)))
+        names[f"{theirs}.{leaf}"].append(name)
+    return {theirs: sorted(ours, key=lambda name: "qkv".find(name.split(".")[-2])) for theirs, ours in names.items()}
+
+
+def _logical(theirs: dict[str, Stored], family: str, source: Source) -> dict[str, Stored]:
+    weights = {}
+    for name, ours in _names(family, logical_shapes(source.model, source.moe)).items():
+        stored = theirs.pop(name, None) or theirs.pop(name.partition(".")[2], None)  # a base model has no prefix
+        if stored is None:
+            raise UserError(f"{source.path} lacks the tensor {name}, which its {CONFIG} calls for.")
+        stored = stored.transposed() if ".c_" in name else stored  # GPT-2's matrices are [in, out]
+        rows = stored.shape[0] // len(ours)
+        weights |= {logical: stored.rows(i * rows, rows) for i, logical in enumerate(ours)}
+    if extra := sorted(theirs.keys() - {"lm_head.weight"}):
+        raise UserError(f"{source.path} holds the tensor {extra[0]}, which its {CONFIG} has no place for.")
+    return weights
+
+
+def _stored_tensors(folder: Path) -> dict[str, Stored]:
+    for single, read in (("model.safetensors", _safetensors), ("pytorch_model.bin", read_archive)):
+        index = folder / f"{single}.index.json"
+        if (folder / single).exists():
+            names = [single]
+        elif index.exists():
+            with files.reading(index):
+                names = sorted(set(files.read_json(index)["weight_map"].values()))
+        else:
+            continue
+        found = [item for name in names for item in read(folder / name).items()]
+        return {key: stored for key, stored in found if not NOT_WEIGHTS.fullmatch(key)}
+    raise Damaged(f"{folder} has a {CONFIG} but no model.safetensors or pytorch_model.bin.")
+
+
+def _safetensors(path: Path) -> dict[str, Stored]:
+    tensors = {}
+    for key, (type_name, shape, offset) in files.read_header(path).items():
+        if NOT_WEIGHTS.fullmatch(key):
+            continue
+        if type_name not in DTYPES or not shape:
+            raise UserError(f"{path} holds {key} as {type_name} {list(shape)}. Load a model that is not quantized.")
+        dtype, rest = DTYPES[type_name], shape[1:]
+        pieces = []
+        for first, count in row_blocks(shape, dtype, PIECE_BYTES):
+            at, size = offset + first * math.prod(rest) * dtype.itemsize, (count, *rest)
+            pieces.append(Piece((first, *(0 for _ in rest)), size, partial(files.read_tensor, path, at, size, dtype)))
+        tensors[key] = Stored(shape, dtype, pieces)
+    return tensors

@@ -1,0 +1,137 @@
+"""What a Megatron checkpoint says beside its tensors: flags, position, schedule and the optimizer's counters."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from megatron.checkpoint.pickles import Inert
+from megatron.checkpoint.pieces import Stored
+from megatron.checkpoint.source import Source, Tensors, with_tuples
+from megatron.config.data import TokenizerConfig
+from megatron.config.flag import option
+from megatron.config.model import ModelConfig, MoEConfig
+from megatron.errors import UserError
+
+# Flags that fix the sample order, for a resume to compare.
+ORDER_FLAGS = ("seed", "split", "data_path", "train_data_path", "mock_data", "dataloader_type")
+SCHEDULE_NAMES = {
+    "max_lr": "lr",
+    "min_lr": "min_lr",
+    "lr_decay_style": "lr_decay_style",
+    "lr_warmup_steps": "lr_warmup_samples",
+    "lr_decay_steps": "lr_decay_samples",
+    "start_wd": "start_weight_decay",
+    "end_wd": "end_weight_decay",
+    "wd_incr_style": "weight_decay_incr_style",
+    "wd_incr_steps": "train_samples",
+}
+# Features that change the forward pass, most with no tensor to show for it, and the values that we compute.
+SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "position_embedding_type": ("learned_absolute", "rope", "none"),
+    "normalization": ("LayerNorm", "RMSNorm"),
+    "moe_router_score_function": ("softmax", "sigmoid"),
+    "softmax_type": ("vanilla",),
+    "rope_type": ("rope",),
+    **dict.fromkeys(
+        (
+            "multi_latent_attention",
+            "experimental_attention_variant",
+            "attention_output_gate",
+            "qk_l2_norm",
+            "no_rope_freq",
+            "window_attn_skip_freq",
+            "quick_geglu",
+            "glu_linear_offset",
+            "activation_func_clamp_value",
+            "use_mup",
+            "mtp_num_layers",
+            "is_hybrid_model",
+            "moe_router_num_groups",
+            "moe_shared_expert_gate",
+            "moe_latent_size",
+            "moe_mlp_glu_interleave_size",
+            "moe_shared_expert_glu_interleave_size",
+            "moe_apply_probs_on_input",
+        ),
+        (),
+    ),
+}
+
+
+def arguments_of(common: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(common, dict) or not isinstance(common.get("args"), Inert):
+        raise UserError(f"{path} holds no Megatron arguments, which give the model's shape. Save it from Megatron-LM.")
+    version = common.get("checkpoint_version", 0)
+    if version < 2:
+        raise UserError(f"{path} has checkpoint_version {version}. Load and save it once in Megatron of 2021 or later.")
+    return vars(common["args"])
+
+
+def megatron_source(path: Path, common: dict[str, Any], core: bool, index: Callable[[], Tensors]) -> Source:
+    """`core` is false for the nested model of 2023."""
+    args = arguments_of(common, path)
+    progress = None
+    if path.name != "release" and isinstance(common.get("iteration"), int):
+        schedule = common.get("opt_param_scheduler") or {}
+        progress = {
+            "iteration": common["iteration"],
+            "consumed_train_samples": args.get("consumed_train_samples", 0),
+            "consumed_valid_samples": args.get("consumed_valid_samples", 0),
+            "schedule_samples": schedule.get("num_steps", 0),
+            "schedule": {ours: schedule[theirs] for theirs, ours in SCHEDULE_NAMES.items() if theirs in schedule},
+        }
+    counters = _counters(common.get("optimizer"), progress["iteration"]) if progress else {}
+    flags = _flags(args, core, path)
+    return Source(path=path, format="megatron", flags=flags, index=index, progress=progress, counters=counters)
+
+
+def _flags(args: dict[str, Any], core: bool, path: Path) -> dict[str, Any]:
+    for name, values in SUPPORTED.items():
+        if args.get(name) and args[name] not in values:
+            shown = option(name) if args[name] is True else f"{option(name)} {args[name]}"
+            raise UserError(f"{path} was trained with {shown}, which megatron-domino does not have.")
+    names = [each.name for section in (ModelConfig, MoEConfig, TokenizerConfig) for each in fields(section)]
+    names += [*ORDER_FLAGS, "optimizer"]
+    flags = with_tuples({name: args[name] for name in names if args.get(name) is not None})
+    flags["disable_bias_linear"] = not args.get("add_bias_linear", True)
+    flags["norm_epsilon"] = args.get("norm_epsilon", args.get("layernorm_epsilon", 1e-5))
+    flags["apply_layernorm_1p"] = bool(args.get("apply_layernorm_1p") or args.get("layernorm_zero_centered_gamma"))
+    flags["no_bias_gelu_fusion"] = not args.get("bias_gelu_fusion", True)
+    if args.get("use_rotary_position_embeddings"):
+        flags["position_embedding_type"] = "rope"
+    if core:  # Megatron Core takes the flag and does nothing with it
+        flags["apply_residual_connection_post_layernorm"] = False
+    if flags.get("tokenizer_type") == "NullTokenizer" and not core:  # its end of document came after --vocab-size
+        flags["vocab_size"] += 1
+    if flags.get("moe_router_load_balancing_type") not in ("aux_loss", "seq_aux_loss", "none"):
+        flags.pop("moe_router_load_balancing_type", None)
+    if isinstance(flags.get("moe_aux_loss_coeff"), tuple):
+        del flags["moe_aux_loss_coeff"]
+    return flags
+
+
+def _counters(optimizer: Any, iteration: int) -> dict[str, Any]:
+    """Where the step count lies varies with the optimizer, its wrappers and the release."""
+    steps = next(_values(optimizer, ("common_step", "step")), iteration)
+    counters: dict[str, Any] = {"steps": int(_number(steps))}
+    if scaler := next(_values(optimizer, ("grad_scaler",)), None):
+        counters["loss_scale"] = {
+            "scale": _number(scaler["scale"]),
+            "good": scaler["growth_tracker"],
+            "tolerance": scaler["hysteresis_tracker"],
+        }
+    return counters
+
+
+def _values(tree: Any, keys: tuple[str, ...]) -> Iterator[Any]:
+    children = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ()
+    for key, child in children:
+        if key in keys:
+            yield child
+        else:
+            yield from _values(child, keys)
+
+
+def _number(value: Any) -> float:
+    return float(value.read().item() if isinstance(value, Stored) else value)

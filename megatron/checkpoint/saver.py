@@ -1,0 +1,163 @@
+"""Saves from all ranks at once, in the foreground or beside training.
+
+Each rank writes its own file into a draft folder. Rank 0 gathers what they wrote, adds the manifest and publishes the
+folder. A rank that fails still takes part in both exchanges, so every rank learns the outcome and none is left
+waiting. In the background the same steps run on a thread, from a copy of the state in host memory.
+"""
+
+import shutil
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron.checkpoint import native
+from megatron.checkpoint.folder import SaveFolder, newest
+from megatron.checkpoint.native import Description, Outgoing, Written
+from megatron.errors import UserError
+from megatron.parallel.shards import Shard
+
+DISK_PATIENCE = timedelta(hours=2)  # how long a rank waits for the others' disks
+ALIGNMENT = 64
+
+
+class Peers:
+    """All ranks, over a gloo group of their own, so that no exchange here is ordered against training's."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.group = dist.new_group(backend="gloo", timeout=DISK_PATIENCE)
+
+    def together(self, work: Callable[[], Any], then: Callable[[list[Any]], Any] = lambda results: None) -> Any:
+        """Runs `work` on every rank, then `then` on rank 0 with their results. All return its value, or all raise."""
+        outcomes: list[Any] = [None] * self.size
+        dist.gather_object(_outcome(work), outcomes if self.rank == 0 else None, dst=0, group=self.group)
+        verdict: list[Any] = [None]
+        if self.rank == 0:
+            failures = [outcome for outcome in outcomes if isinstance(outcome, _Failure)]
+            verdict = [failures[0] if failures else _outcome(lambda: then(outcomes))]
+        dist.broadcast_object_list(verdict, src=0, group=self.group)
+        if isinstance(verdict[0], _Failure):
+            raise verdict[0].kind(verdict[0].text)
+        return verdict[0]
+
+    def all(self, condition: bool) -> bool:
+        holds = torch.tensor(int(condition))
+        dist.all_reduce(holds, dist.ReduceOp.MIN, group=self.group)
+        return bool(holds)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    kind: type[Exception]
+    text: str
+
+
+def _outcome(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except UserError as error:
+        return _Failure(type(error), str(error))
+    except OSError as error:
+        return _Failure(OSError, f"{error.strerror or error} on rank {dist.get_rank()} ({error.filename or 'writing'})")
+    except Exception as error:  # a fault of ours: show where, and still tell the other ranks
+        sys.excepthook(type(error), error, error.__traceback__)
+        return _Failure(RuntimeError, f"rank {dist.get_rank()}: {error!r}")
+
+
+class Saver:
+    """Every method is collective."""
+
+    def __init__(self, folder: SaveFolder, peers: Peers, background: bool = False, retain: int | None = None):
+        self.folder, self.peers, self.retain = folder, peers, retain
+        self.longest_s = 0.0
+        self._writers = Peers() if background else peers
+        self._thread = ThreadPoolExecutor(1, "checkpoint") if background else None
+        self._in_flight: Future[float] | None = None
+        self._copy = torch.empty(0, dtype=torch.uint8)
+        try:
+            peers.together(lambda: None, lambda _: folder.claim())
+        except OSError as error:
+            raise UserError(f"Cannot write to --save {folder.root}: {error}.") from None
+
+    def save(self, state: Mapping[str, list[Shard]], description: Description, iteration: int, lasting: bool) -> None:
+        self.wait()
+        started = time.monotonic()
+        pieces = native.pieces_of_shards(state)
+        if self._thread is None:
+            self._record(self._write(pieces, description, iteration, lasting, started))
+        else:
+            self._in_flight = self._thread.submit(
+                self._write, self._copied(pieces), description, iteration, lasting, started
+            )
+
+    def keep(self, rolling: Path, iteration: int) -> None:
+        """Makes the rolling checkpoint a lasting one."""
+        self.wait()
+        self.peers.together(lambda: None, lambda _: self.folder.publish(rolling, iteration, True, self.retain))
+
+    def poll(self) -> None:
+        """Raises, on all ranks at the same call, once a background save has failed."""
+        if self._in_flight is not None and self.peers.all(self._in_flight.done()):
+            self.wait()
+
+    def wait(self) -> None:
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight is not None:
+            self._record(in_flight.result())
+
+    def _record(self, seconds: float) -> None:
+        self.longest_s = max(self.longest_s, seconds)
+
+    def _copied(self, pieces: Sequence[Outgoing]) -> list[Outgoing]:
+        """The same pieces in one host buffer. It is kept, because touching fresh pages costs more than the copy."""
+        spans = [-(-piece.entry.nbytes // ALIGNMENT) * ALIGNMENT for piece in pieces]
+        if self._copy.numel() < sum(spans):
+            self._copy = torch.empty(sum(spans), dtype=torch.uint8)
+        copies, offset = [], 0
+        for piece, span in zip(pieces, spans):
+            entry = piece.entry
+            values = self._copy[offset : offset + entry.nbytes].view(entry.dtype).view(entry.shape)
+            values.copy_(entry.values())
+            copies.append(replace(piece, entry=replace(entry, values=values.detach)))
+            offset += span
+        return copies
+
+    def _write(
+        self, pieces: Sequence[Outgoing], description: Description, iteration: int, lasting: bool, started: float
+    ) -> float:
+        draft, rank = self.folder.draft(iteration), self._writers.rank
+
+        def write() -> Written | None:
+            if not pieces:
+                return None
+            draft.mkdir(parents=True, exist_ok=True)
+            return native.write_rank(draft, rank, pieces)
+
+        def publish(results: list[Written | None]) -> float:
+            written = [result for result in results if result]
+            if unseen := [each.file for each in written if not (draft / each.file).exists()]:
+                raise UserError(f"Rank 0 cannot see {unseen[0]}: --save must be one folder that all nodes share")
+            native.write_manifest(draft, written, description)
+            path = self.folder.publish(draft, iteration, lasting, self.retain)
+            seconds = time.monotonic() - started
+            print(f"saved iteration {iteration} to {path} in {seconds:.1f} s", file=sys.stderr, flush=True)
+            return seconds
+
+        try:
+            return float(self._writers.together(write, publish))
+        except (OSError, UserError) as error:
+            if rank == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+            good = newest(self.folder.root)
+            kept = f"The last good checkpoint is {good}." if good else "There is no earlier checkpoint."
+            raise UserError(
+                f"Cannot save iteration {iteration} to {self.folder.root}: {str(error).rstrip('.')}. {kept}"
+            ) from None
