@@ -1,0 +1,213 @@
+"""Kernels from NVIDIA's Transformer Engine and apex, used only when a flag asks.
+
+Their modules own their parameters and their backward, which leaves no room for slices or for weight gradients that
+are put off. So this calls the functions underneath. Those are not stable interfaces, and `load` therefore runs each
+beside PyTorch's version before any is trusted.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from domino.linear import PLAIN, Products
+from megatron.errors import UserError
+
+
+@dataclass(frozen=True)
+class Vendor:
+    products: Products
+    layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]  # x, gain, bias, epsilon
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    adamw: Callable[..., None]  # called like torch._fused_adamw_
+
+
+PYTORCH = Vendor(
+    PLAIN,
+    lambda x, gain, bias, eps: F.layer_norm(x, gain.shape, gain, bias, eps),
+    lambda x, gain, eps: F.rms_norm(x, gain.shape, gain, eps),
+    torch._fused_adamw_,
+)
+
+
+class _EngineProducts(Products):
+    """`general_gemm` follows cuBLAS, which is column-major: its operands come in the other order."""
+
+    def __init__(self, gemm: Callable[..., Any]) -> None:
+        self._gemm = gemm
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not (x.numel() and weight.numel()):
+            return super().forward(x, weight, bias)
+        return self._gemm(weight.contiguous(), x.contiguous(), out_dtype=x.dtype, layout="TN", bias=bias)[0]
+
+    def input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
+        if not (grad.numel() and weight.numel()):
+            return super().input_grad(grad, weight)
+        return self._gemm(weight.contiguous(), grad.contiguous(), out_dtype=grad.dtype, layout="NN", grad=True)[0]
+
+    def add_weight_grad(self, into: Tensor, grad: Tensor, x: Tensor) -> None:
+        if not _accumulates(into, grad):
+            return super().add_weight_grad(into, grad, x)
+        x, grad = x.contiguous(), grad.contiguous()
+        self._gemm(x, grad, out_dtype=into.dtype, layout="NT", out=into, accumulate=True, grad=True)
+
+
+class _ApexProducts(Products):
+    """apex's part in a linear layer is the weight's gradient, as in Megatron."""
+
+    def __init__(self, accumulate: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+        self._accumulate = accumulate
+
+    def add_weight_grad(self, into: Tensor, grad: Tensor, x: Tensor) -> None:
+        if not _accumulates(into, grad):
+            return super().add_weight_grad(into, grad, x)
+        self._accumulate(x.contiguous(), grad.contiguous(), into)
+
+
+def _accumulates(into: Tensor, grad: Tensor) -> bool:
+    """Both libraries write through a bare pointer, to a dense fp32 matrix."""
+    return into.dtype == torch.float32 and into.is_contiguous() and into.numel() > 0 and grad.numel() > 0
+
+
+class _EngineNorm(torch.autograd.Function):
+    """LayerNorm, or RMSNorm if there is no bias. The kernels' last arguments: no idle multiprocessors, a plain gain."""
+
+    @staticmethod
+    def forward(ctx: Any, tex: Any, types: Any, x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        rows = x.contiguous().view(-1, len(gain))
+        if bias is None:
+            out, _, *statistics = tex.rmsnorm_fwd(rows, gain, eps, None, None, types[x.dtype], 0, False)
+        else:
+            out, *statistics = tex.layernorm_fwd(rows, gain, bias, eps, None, None, types[x.dtype], 0, False)
+        ctx.save_for_backward(rows, *statistics, gain)
+        ctx.kernel = tex.rmsnorm_bwd if bias is None else tex.layernorm_bwd
+        return out.view(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, *rest = ctx.saved_tensors
+        grad_x, grad_gain, *grad_bias = ctx.kernel(grad.contiguous().view(rows.shape), rows, *rest, 0, False)
+        return None, None, grad_x.view(grad.shape), grad_gain, grad_bias[0] if grad_bias else None, None
+
+
+def _adamw(
+    kernel: Callable[..., None],
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    max_exp_avg_sqs: list[Tensor],
+    steps: list[Tensor],
+    *,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    amsgrad: bool,
+    maximize: bool,
+    grad_scale: Tensor,
+    found_inf: Tensor,
+) -> None:
+    """The kernel under both libraries' `FusedAdam(capturable=True)`, which skips a step without a host read."""
+    assert not (amsgrad or maximize)
+    rows = [row for row in zip(grads, params, exp_avgs, exp_avg_sqs) if row[0].numel()]
+    skip, step, rate = found_inf.int().view(1), steps[0].int().view(1), grad_scale.new_full((1,), lr)
+    decoupled = corrected = 1
+    options = rate, beta1, beta2, eps, step, decoupled, corrected, weight_decay, grad_scale.reciprocal().view(1)
+    for start in range(0, len(rows), 1024):  # Transformer Engine's limit on the tensors of one call
+        kernel(2**16, skip, [list(column) for column in zip(*rows[start : start + 1024])], *options)
+
+
+def _transformer_engine() -> Vendor:
+    tex = import_module("transformer_engine.pytorch.cpp_extensions")
+    norm = partial(_EngineNorm.apply, tex, import_module("transformer_engine.pytorch.constants").TE_DType)
+    adamw = partial(_adamw, tex.multi_tensor_adam_capturable)
+    return Vendor(_EngineProducts(tex.general_gemm), norm, lambda x, gain, eps: norm(x, gain, None, eps), adamw)
+
+
+def _apex() -> Vendor:
+    norms = import_module("apex.normalization.fused_layer_norm")
+    return Vendor(
+        _ApexProducts(import_module("fused_weight_gradient_mlp_cuda").wgrad_gemm_accum_fp32),
+        lambda x, gain, bias, eps: norms.fused_layer_norm_affine(x, gain, bias, gain.shape, eps),
+        lambda x, gain, eps: norms.fused_rms_norm_affine(x, gain, gain.shape, eps),
+        partial(_adamw, import_module("amp_C").multi_tensor_adam_capturable),
+    )
+
+
+_LIBRARIES = {
+    "--use-transformer-engine": (
+        _transformer_engine,
+        "Install Transformer Engine with: pip install --no-build-isolation 'transformer-engine[pytorch]>=2.10'",
+    ),
+    "--use-apex": (
+        _apex,
+        "Install apex from a clone of https://github.com/NVIDIA/apex (the package of that name on PyPI is another "
+        "project) with: APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation .",
+    ),
+}
+
+
+def load(flag: str, device: torch.device, dtype: torch.dtype) -> Vendor:
+    """The kernels that `flag` asks for, once they have agreed with PyTorch's on this device and in this type."""
+    build, install = _LIBRARIES[flag]
+    advice = f"Drop the flag to use PyTorch's kernels. {install}"
+    # A half-installed library raises whatever its loader happens to, and another release whatever its kernels do.
+    try:
+        vendor = build()
+    except Exception as error:
+        raise UserError(f"{flag}: the library cannot be imported ({error}). {advice}") from error
+    try:
+        found = _exercise(vendor, device, dtype)
+    except Exception as error:
+        raise UserError(
+            f"{flag}: the library's kernels, which need a GPU, fail on {device} ({error}). {advice}"
+        ) from error
+    for name, expected in _exercise(PYTORCH, device, dtype).items():
+        # Transformer Engine multiplies fp32 matrices in TF32, which is as coarse as fp16.
+        limit = 1e-4 if name == "Adam" else 4 * max(torch.finfo(dtype).eps, torch.finfo(torch.float16).eps)
+        for ours, theirs in zip(expected, found[name], strict=True):
+            difference = float((theirs - ours).abs().max() / ours.abs().max())
+            if not difference <= limit:
+                raise UserError(
+                    f"{flag}: the library's {name} differs from PyTorch's by {difference:.2g} of the largest entry, "
+                    f"where {limit:.2g} is allowed. {advice}"
+                )
+    return vendor
+
+
+def _exercise(vendor: Vendor, device: torch.device, dtype: torch.dtype) -> dict[str, list[Tensor]]:
+    """Every kernel's results on fixed inputs, with settings large enough that a misread one shows."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    x, weight, bias, grad = random(24, 64), random(32, 64), random(32), random(24, 32)
+    into = 4 * random(32, 64, dtype=torch.float32)
+    vendor.products.add_weight_grad(into, grad, x)
+    results = {
+        "linear layer": [vendor.products.forward(x, weight, bias), vendor.products.input_grad(grad, weight), into]
+    }
+
+    norms: dict[str, Callable[..., Tensor]] = {"LayerNorm": vendor.layer_norm, "RMSNorm": vendor.rms_norm}
+    for (name, norm), count in zip(norms.items(), (2, 1)):
+        inputs = [t.requires_grad_() for t in (random(2, 12, 64) + 1, *(random(64) for _ in range(count)))]
+        with torch.enable_grad():
+            out = norm(*inputs, 0.5)
+        results[name] = [out.detach(), *torch.autograd.grad(out, inputs, random(2, 12, 64))]
+
+    param, gradient, first, second = (random(100, dtype=torch.float32) for _ in range(4))
+    settings = {"lr": 0.1, "beta1": 0.8, "beta2": 0.9, "weight_decay": 0.3, "eps": 0.01}
+    for skip in (0.0, 1.0):
+        step, scale, found_inf = (torch.tensor(value, device=device) for value in (3.0, 4.0, skip))
+        tensors = [param], [gradient.clone()], [first], [second.abs_()], [], [step]
+        vendor.adamw(*tensors, **settings, amsgrad=False, maximize=False, grad_scale=scale, found_inf=found_inf)
+    return results | {"Adam": [param, first, second]}
