@@ -27,20 +27,18 @@ class TokenizerConfig:
     tokenizer_model: str | None = flag(
         None, "SentencePiece model, tiktoken ranks, or Hugging Face folder, file or name."
     )
-    vocab_size: int | None = flag(None, "Size of NullTokenizer or TikTokenizer. The others have their own.")
+    vocab_size: int | None = flag(
+        None, "Size of NullTokenizer or TikTokenizer. The others have their own.", least=1, below=2**31
+    )
     tokenizer_hf_no_include_special_tokens: bool = flag(False, "Leave out the BOS that a Hugging Face tokenizer adds.")
     tiktoken_pattern: Literal["v1", "v2"] | None = flag(None, "How TikTokenizer cuts text into words.")
-    tiktoken_num_special_tokens: int = flag(1000, "Ids that TikTokenizer reserves before its ranks.")
-    null_tokenizer_eod_id: int | None = flag(None, "NullTokenizer's end of document. Default: its last id.")
-    null_tokenizer_pad_id: int = flag(-1, "NullTokenizer's padding id, left out of the loss. -1 is none.")
-
-    def problems(self) -> list[str]:
-        least = {"vocab_size": 1, "null_tokenizer_eod_id": 0, "tiktoken_num_special_tokens": 3}
-        return [
-            f"--{name.replace('_', '-')} is {value}; it must be at least {low}."
-            for name, low in least.items()
-            if (value := getattr(self, name)) is not None and value < low
-        ]
+    tiktoken_num_special_tokens: int = flag(
+        1000, "Ids that TikTokenizer reserves before its ranks.", least=3, most=2**20
+    )
+    null_tokenizer_eod_id: int | None = flag(
+        None, "NullTokenizer's end of document. Default: its last id.", least=0, below=2**31
+    )
+    null_tokenizer_pad_id: int = flag(-1, "NullTokenizer's padding id, left out of the loss. -1 is none.", least=-1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +55,9 @@ class DataConfig:
     mock_data: bool = flag(False, "Train on synthetic counting sequences.")
     data_cache_path: str | None = flag(None, "Folder for sample indexes. Default: index-cache/ beside the data.")
     dataloader_type: Literal["single", "cyclic"] = flag("single", "Read once in order, or reshuffle every pass.")
-    mid_level_dataset_surplus: float = flag(0.005, "Spare samples that each dataset of a weighted blend gets.")
+    mid_level_dataset_surplus: float = flag(
+        0.005, "Spare samples that each dataset of a weighted blend gets.", least=0, most=100
+    )
     eod_mask_loss: bool = flag(False, "No loss on the token that follows an end of document.")
     reset_position_ids: bool = flag(False, "Learned positions restart after an end of document.")
     reset_attention_mask: bool = flag(False, "Attention does not reach back over an end of document.")
@@ -75,17 +75,23 @@ class DataConfig:
             raise ValueError(text)
         return tuple(number / sum(numbers) for number in [*numbers, 0.0, 0.0][:3])
 
-    def problems(self) -> list[str]:
-        found = []
-        per_split = self.train_data_path or self.valid_data_path or self.test_data_path
+    @property
+    def given_sources(self) -> list[str]:
+        """The flags in use that say where the data comes from."""
+        per_split = [part for part in ("train", "valid", "test") if getattr(self, f"{part}_data_path")]
         sources = {
             "--data-path": self.data_path,
             "--data-args-path": self.data_args_path,
-            "--train-data-path (or valid or test)": per_split,
+            **{f"--{part}-data-path": True for part in per_split[:1]},
             "--per-split-data-args-path": self.per_split_data_args_path,
             "--mock-data": self.mock_data,
         }
-        if len(given := [name for name, value in sources.items() if value]) > 1:
+        return [name for name, value in sources.items() if value]
+
+    def problems(self) -> list[str]:
+        found = []
+        per_split = self.train_data_path or self.valid_data_path or self.test_data_path
+        if len(given := self.given_sources) > 1:
             found.append(f"{' and '.join(given)} each say where the data comes from; keep one.")
         if self.split is not None and (per_split or self.per_split_data_args_path):
             found.append("--split divides --data-path only; per-split paths use their whole files. Drop --split.")
@@ -93,10 +99,10 @@ class DataConfig:
             _ = self.shares
         except ValueError:
             found.append(f"--split {self.split} must be one to three shares, not all zero, such as 969,30,1.")
-        if not 0 <= self.mid_level_dataset_surplus <= 100:
-            found.append("--mid-level-dataset-surplus must be between 0 and 100, such as 0.005.")
         if self.validation_set_names and not self.multiple_validation_sets:
             found.append("--validation-set-names needs --multiple-validation-sets.")
+        if self.multiple_validation_sets and self.mock_data:
+            found.append("--multiple-validation-sets needs data files; --mock-data has one validation set.")
         if self.continue_datasets and self.dataloader_type == "cyclic":
             found.append("--continue-datasets needs --dataloader-type single: cyclic keeps no place in a dataset.")
         return found

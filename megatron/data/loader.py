@@ -1,0 +1,178 @@
+"""The trainer's data: a loader for each part, which hands over one rank's micro-batches of a global batch.
+
+A loader has no position; it is asked for the batch that follows a count of consumed samples. While the step runs, a
+thread reads the batch that would come next into pinned memory, from where it is copied to the device without a
+synchronisation. If another batch is asked for instead, that one is read on the spot.
+"""
+
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+
+from megatron.batch import Batch
+from megatron.config import Config
+from megatron.data.collate import Collator, IdCheck
+from megatron.data.parts import Parts
+from megatron.data.plan import Plan
+from megatron.data.sampler import Sampler
+from megatron.data.samples import FileSamples, MockSamples
+from megatron.data.sources import PARTS, Part
+from megatron.data.tokenizers import Tokenizer
+from megatron.data.turns import in_turns
+from megatron.errors import UserError
+
+__all__ = ["Data", "Loader", "MapDataset", "in_turns"]
+ON_DEVICE = ("tokens", "labels", "loss_mask", "position_ids")
+
+
+class MapDataset(Protocol):
+    """An item is `seq_length + 1` ids, or a dict of `tokens`, `labels` and perhaps `loss_mask`, `position_ids`."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Loader:
+    def __init__(
+        self, part: Part, samples: MapDataset, sampler: Sampler, collate: Collator, dp_rank: int, device: torch.device
+    ) -> None:
+        self.part, self.samples, self.sampler = part, samples, sampler
+        self._collate, self._dp_rank, self._device = collate, dp_rank, device
+        self._reader = ThreadPoolExecutor(1, f"data-{part}")
+        self._ahead: tuple[tuple[int, int], Future[list[Batch]]] | None = None
+
+    def take(self, consumed: int, global_batch: int) -> list[Batch]:
+        """This rank's micro-batches of the `global_batch` samples that follow the first `consumed`."""
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and ahead[0] == (consumed, global_batch):
+            reading = ahead[1]
+        else:
+            reading = self._reader.submit(self._read, consumed, global_batch)
+        following = (consumed + global_batch, global_batch)
+        self._ahead = (following, self._reader.submit(self._read, *following))
+        # An error in a batch that was read ahead surfaces here, so only if the run gets that far.
+        return [
+            replace(batch, **{name: getattr(batch, name).to(self._device, non_blocking=True) for name in ON_DEVICE})
+            for batch in reading.result()
+        ]
+
+    def _read(self, consumed: int, global_batch: int) -> list[Batch]:
+        length = len(self.samples)
+        if self.part == "train" and self.sampler.kind == "single" and consumed + global_batch > length:
+            raise UserError(
+                f"The training data ends at sample {length:,}, and this batch needs {consumed + global_batch:,}. "
+                "Set --train-samples to the run's length in samples."
+            )
+        batches = []
+        for indices in self.sampler.micro_batches(consumed, global_batch, self._dp_rank):
+            # A resumed run may evaluate more often than was planned for, so evaluation wraps around.
+            indices = [index % length for index in indices]
+            batch = self._collate([self.samples[i] for i in indices], [f"{self.part} sample {i}" for i in indices])
+            if self._device.type == "cuda":
+                # A thread starts on device 0, where pinning would open a second context.
+                with torch.cuda.device(self._device):
+                    batch = replace(batch, **{name: getattr(batch, name).pin_memory() for name in ON_DEVICE})
+            batches.append(batch)
+        return batches
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+        self._ahead = None
+
+
+class Data:
+    """Builds or opens the indexes of all parts, and refuses at once whatever would fail later.
+
+    `requested` has the train, valid and test samples that the run will use. `saved` is what `describe` gave for the
+    checkpoint that is being resumed. `datasets` are the user's own for the three parts, in place of the data flags.
+    Nothing here communicates; `in_turns` keeps all ranks from building the same indexes at once.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        requested: Sequence[int],
+        *,
+        dp_rank: int,
+        dp_size: int,
+        device: torch.device,
+        saved: dict[str, Any] | None = None,
+        datasets: Sequence[MapDataset | None] | None = None,
+    ) -> None:
+        self._config, self._dp_rank, self._dp_size, self._device = config, dp_rank, dp_size, device
+        data, micro_batch = config.data, config.run.micro_batch_size
+        self._saved = saved or {}
+        parts = Parts(data, config.run.seed, config.model.seq_length, tokenizer, micro_batch, dp_size)
+        self.notices = parts.notices
+        check = IdCheck(tokenizer, config.model.vocab_size, self.notices.append)
+        self._collate = Collator(data, config.model.seq_length, tokenizer, check)
+
+        sets: dict[Part, dict[str, MapDataset]] = {part: {} for part in PARTS}
+        self._plan: Plan | None = None
+        allow_change = config.checkpoint.allow_data_change
+        if datasets is None:
+            for part, request in zip(PARTS, requested):
+                sets[part] |= parts.build(part, request, saved if part == "train" else None, allow_change)
+            if isinstance(train := sets["train"].get(""), FileSamples | MockSamples):
+                self._plan = train.plan
+            for file in parts.files:
+                check(file.probe, f"{file.prefix}.bin")
+        else:
+            if data.given_sources:
+                raise UserError(f"{data.given_sources[0]} cannot be used together with your own datasets. Drop it.")
+            for part, request, dataset in zip(PARTS, requested, datasets):
+                sets[part] |= {"": dataset} if dataset is not None and request else {}
+            if own := sets["train"].get(""):
+                plan = parts.plan(f"a dataset of {len(own):,} samples", requested[0])
+                self._plan = parts.resumed(plan, saved, allow_change)
+        if requested[0] and not sets["train"]:
+            raise UserError("There is no training data. Give it a share in --split, or pass --train-data-path.")
+
+        # Ranks that differ in TP, CP or PP read the same ids, so one of them speaks for all.
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        speaks = rank == dp_rank * config.parallel.tensor_model_parallel_size * config.parallel.context_parallel_size
+        check.warn = lambda line: print(line, file=sys.stderr, flush=True) if speaks else None
+
+        loaders = {
+            part: {name: self._loader(part, samples, request) for name, samples in sets[part].items()}
+            for part, request in zip(PARTS, requested)
+        }
+        self.train, self.test = loaders["train"].get(""), loaders["test"].get("")
+        self.valid_sets = loaders["valid"]
+        self.valid = next(iter(self.valid_sets.values()), None)
+
+    def _loader(self, part: Part, samples: MapDataset, request: int) -> Loader:
+        kind, micro_batch = self._config.data.dataloader_type, self._config.run.micro_batch_size
+        need = request if kind == "single" else micro_batch * self._dp_size
+        ours = isinstance(samples, FileSamples | MockSamples)
+        if len(samples) < (need if ours or part == "train" or kind == "cyclic" else 1):
+            fixes = ["shorten the run" if part == "train" else "lower --eval-iters", "pass --dataloader-type cyclic"]
+            if ours:
+                fixes.insert(0, "put a weight before each prefix (a blend without weights never repeats data)")
+            fix = ", or ".join(fixes) if kind == "single" else "add data"
+            raise UserError(
+                f"The {part} data would run out: it has {len(samples):,} samples, and the run needs {need:,}. "
+                f"To go on, {fix}."
+            )
+        sampler = Sampler(kind, len(samples), micro_batch, self._dp_size)
+        return Loader(part, samples, sampler, self._collate, self._dp_rank, self._device)
+
+    def describe(self, consumed: int) -> dict[str, Any]:
+        """For the checkpoint, as JSON: what fixes the training order, and where each dataset stands."""
+        if self._plan is None or self.train is None:
+            return self._saved
+        plan = self._plan
+        if isinstance(self.train.samples, FileSamples):
+            positions = self.train.samples.positions(consumed)
+            plan = replace(plan, datasets=tuple(replace(d, position=at) for d, at in zip(plan.datasets, positions)))
+        return {"consumed": consumed, "plan": plan.to_json()}
+
+    def close(self) -> None:
+        for loader in (self.train, self.test, *self.valid_sets.values()):
+            if loader is not None:
+                loader.close()

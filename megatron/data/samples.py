@@ -1,0 +1,114 @@
+"""The samples of one part, by their number in the run: from files under a plan, or made up for `--mock-data`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron.data.blend import Blend
+from megatron.data.cache import IndexCache
+from megatron.data.indexed import TokenFile
+from megatron.data.plan import Plan
+from megatron.data.sources import PARTS, Part, Source
+from megatron.data.tokenizers import Tokenizer
+from megatron.data.windows import MOST_ENTRIES, Piece, Windows
+from megatron.errors import UserError
+
+
+@dataclass(frozen=True)
+class Sample:
+    ids: np.ndarray  # seq_length + 1 of them, int64
+    pieces: list[Piece]
+    file: TokenFile | None
+    number: int  # in its own dataset's stream
+
+
+class FileSamples:
+    """Sample i of the run, for i from `plan.start` up to `len`. That is more than was asked for, as a rule."""
+
+    def __init__(self, part: Part, plan: Plan, sources: Sequence[Source], cache: IndexCache) -> None:
+        self.plan = plan
+        wanted = plan.stop - plan.start
+        left = np.array([dataset.left(plan.seq_length) for dataset in plan.datasets])
+        if plan.weights is not None:
+            weights, length = plan.weights, sum(plan.shares())
+        else:
+            weights, length = left, int(left.sum() if len(left) == 1 else min(wanted, left.sum()))
+            if length == 0:
+                raise UserError(
+                    f"The {part} blend has no weights, so it never repeats data, and it has no whole sample "
+                    f"of --seq-length {plan.seq_length} to give. Put a weight before each prefix, or add data."
+                )
+        if wanted > MOST_ENTRIES:
+            raise UserError(
+                f"The run asks for {wanted:,} {part} samples, and the limit is {MOST_ENTRIES:,}. "
+                "Check --train-iters, --train-samples, --eval-iters and --global-batch-size."
+            )
+        self._streams = [
+            [
+                Windows(source.file, source.sequences, epochs, plan.seq_length, (plan.seed + turn) % 2**32, cache)
+                for turn, epochs in enumerate(dataset.stretches(plan.seq_length))
+            ]
+            for source, dataset in zip(sources, plan.datasets)
+        ]
+        self._blend = Blend(weights / np.sum(weights), length, sources[0].file.prefix, cache)
+        # A blend's rounded-up tail may overdraw a dataset. That matters only if the run gets there.
+        if (self._blend.counts(length) > left).any():
+            length = min(length, wanted)
+        for dataset, drawn, has in zip(plan.datasets, self._blend.counts(length), left):
+            if drawn > has:
+                fix = "Put a weight before each prefix" if plan.weights is None else "Raise --mid-level-dataset-surplus"
+                raise UserError(
+                    f"The {part} blend would run out: it draws {drawn:,} samples from {dataset.path}, "
+                    f"which gives {has:,}. {fix}."
+                )
+        self._length = plan.start + length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Sample:
+        if not self.plan.start <= index < len(self):
+            raise IndexError(index)
+        dataset, drawn = self._blend[index - self.plan.start]
+        number = place = self.plan.datasets[dataset].first + drawn
+        for windows in self._streams[dataset]:
+            if place < len(windows):
+                break
+            place -= len(windows)
+        file, pieces = windows.file, windows.pieces(place)
+        stretches = [file.read(file.start(piece.sequence) + piece.offset, piece.count) for piece in pieces]
+        return Sample(np.concatenate(stretches).astype(np.int64), pieces, file, number)
+
+    def positions(self, consumed: int) -> list[int]:
+        """How far each dataset's stream has been read once the run has consumed this many samples."""
+        drawn = self._blend.counts(max(min(consumed, len(self)) - self.plan.start, 0))
+        return [dataset.first + int(count) for dataset, count in zip(self.plan.datasets, drawn)]
+
+
+class MockSamples:
+    """Documents that count upward from a random id, so a model learns them fast. A sample follows from its number."""
+
+    def __init__(self, part: Part, plan: Plan, tokenizer: Tokenizer) -> None:
+        self.plan, self._tokenizer = plan, tokenizer
+        self._part = PARTS.index(part)
+
+    def __len__(self) -> int:
+        return self.plan.stop
+
+    def __getitem__(self, index: int) -> Sample:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        random = np.random.RandomState([self.plan.seed, self._part, *divmod(index, 2**32)])
+        total = self.plan.seq_length + 1
+        ids = np.empty(total, np.int64)
+        pieces: list[Piece] = []
+        at = 0
+        while at < total:
+            length, first = random.randint(2, total + 1), random.randint(self._tokenizer.size)
+            document = np.append((first + np.arange(length - 1)) % self._tokenizer.size, self._tokenizer.eod)
+            count = min(length, total - at)
+            ids[at : at + count] = document[:count]
+            pieces.append(Piece(len(pieces), 0, count))
+            at += count
+        return Sample(ids, pieces, None, index)

@@ -1,0 +1,250 @@
+"""Megatron's tokenizer types, on the `tokenizers`, `sentencepiece` and `tiktoken` libraries.
+
+Each library is imported when its type is asked for. No code from a tokenizer's folder is ever run.
+"""
+
+import base64
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron.config.data import TokenizerConfig
+from megatron.errors import UserError
+
+END_OF_TEXT = "<|endoftext|>"
+USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
+TIKTOKEN_SPECIALS = ("<unk>", "<s>", "</s>", "<mask>", "<pad>", "<cls>", "<sep>")
+_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
+TIKTOKEN_PATTERNS = {
+    "v1": _LEAD + r"+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+",
+    "v2": f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+    + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+}
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    size: int  # without padding rows
+    eod: int
+    pad: int | None  # None unless it differs from the other special ids, since it is masked out of the loss
+    encode: Callable[[str], list[int]]  # raises ValueError for text that it cannot take
+    spell: Callable[[list[int]], str]
+    files: tuple[Path, ...] = ()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Ids of the model's padding rows have no text, and are left out."""
+        return self.spell([int(token) for token in ids if 0 <= token < self.size])
+
+
+def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    match config.tokenizer_type:
+        case "NullTokenizer":
+            return _null(config)
+        case "GPT2BPETokenizer":
+            return _gpt2(config)
+        case "HuggingFaceTokenizer":
+            return _hugging_face(config)
+        case "TikTokenizer":
+            return _tiktoken(config)
+        case _:
+            return _sentencepiece(config)
+
+
+def _needed(config: TokenizerConfig, name: str) -> Any:
+    value = getattr(config, name)
+    if value is None or value == "":
+        raise UserError(
+            f"--tokenizer-type {config.tokenizer_type} needs --{name.replace('_', '-')}. Give it, or choose another "
+            "type; for bare token ids, that is --tokenizer-type NullTokenizer --vocab-size N."
+        )
+    return value
+
+
+def _file(config: TokenizerConfig, name: str) -> Path:
+    path = Path(_needed(config, name))
+    if not path.is_file():
+        raise UserError(f"--{name.replace('_', '-')} {path}: there is no such file. Check the path.")
+    return path
+
+
+@contextmanager
+def _reading(source: str, kind: str) -> Iterator[None]:
+    """The libraries report a bad file with every type of exception, the bare one included."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise UserError(f"{source} is not {kind} ({cause}). Check the file and --tokenizer-type.") from None
+
+
+def _json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8-sig"))
+
+
+def _null(config: TokenizerConfig) -> Tokenizer:
+    given = _needed(config, "vocab_size")
+    eod = given - 1 if config.null_tokenizer_eod_id is None else config.null_tokenizer_eod_id
+    size = max(given, eod + 1)  # older releases put the end of document after the last id
+
+    def encode(text: str) -> list[int]:
+        try:
+            ids = list(map(int, text.split()))
+        except ValueError:
+            raise ValueError("NullTokenizer takes decimal ids with spaces between; check --tokenizer-type") from None
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise ValueError(f"id {min(ids) if min(ids) < 0 else max(ids)} is outside --vocab-size {given}")
+        return ids
+
+    pad = config.null_tokenizer_pad_id
+    return Tokenizer(size, eod, None if pad in (-1, eod) else pad, encode, lambda ids: " ".join(map(str, ids)))
+
+
+def _sentencepiece(config: TokenizerConfig) -> Tokenizer:
+    import sentencepiece
+
+    path = _file(config, "tokenizer_model")
+    with _reading(f"--tokenizer-model {path}", "a SentencePiece model"):
+        model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    if model.eos_id() < 0:
+        raise UserError(
+            f"--tokenizer-model {path} has no end-of-sequence piece to end documents with. Train it with one."
+        )
+    pad = None if model.pad_id() in (-1, model.eos_id()) else model.pad_id()
+    return Tokenizer(model.get_piece_size(), model.eos_id(), pad, model.encode, model.decode, (path,))
+
+
+def _byte_level(vocab: Path, merges: Path) -> Any:
+    import tokenizers
+
+    lines = merges.read_text(encoding="utf-8-sig").split("\n")
+    pairs: list[Any] = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    model = tokenizers.Tokenizer(tokenizers.models.BPE(_json(vocab), pairs))
+    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    model.decoder = tokenizers.decoders.ByteLevel()
+    return model
+
+
+def _wrap(model: Any, eod: int, pad: int | None, specials: bool, files: Sequence[Path]) -> Tokenizer:
+    # A tokenizer.json may carry the settings of its last use, and would then cut every document short.
+    model.no_truncation()
+    model.no_padding()
+
+    def encode(text: str) -> list[int]:
+        # Only the batch call has a form that skips character offsets.
+        return model.encode_batch_fast([text], add_special_tokens=specials)[0].ids
+
+    size = max(model.get_vocab(with_added_tokens=True).values()) + 1
+    return Tokenizer(size, eod, pad, encode, lambda ids: model.decode(ids, skip_special_tokens=False), tuple(files))
+
+
+def _gpt2(config: TokenizerConfig) -> Tokenizer:
+    vocab, merges = _file(config, "vocab_file"), _file(config, "merge_file")
+    with _reading(f"--vocab-file {vocab} with --merge-file {merges}", "a GPT-2 vocabulary with its merges"):
+        model = _byte_level(vocab, merges)
+    model.add_special_tokens([END_OF_TEXT])
+    return _wrap(model, model.token_to_id(END_OF_TEXT), None, False, (vocab, merges))
+
+
+def _hugging_face_file(source: str, name: str) -> Path | None:
+    """The file of that name in a folder, beside a file, or in a repository on the hub."""
+    if Path(source).exists():
+        path = (Path(source) if Path(source).is_dir() else Path(source).parent) / name
+        return path if path.is_file() else None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(source, name))
+    except Exception as error:
+        offline = isinstance(error, LocalEntryNotFoundError)
+        if isinstance(error, EntryNotFoundError) and not (offline and name == "tokenizer.json"):
+            return None
+        raise UserError(
+            f"--tokenizer-model {source} is no folder or file, and the Hugging Face hub did not give it "
+            f"({type(error).__name__}). Check the path or name; a gated model needs HF_TOKEN, and a machine "
+            "without network needs a downloaded folder."
+        ) from None
+
+
+def _hugging_face(config: TokenizerConfig) -> Tokenizer:
+    import tokenizers
+
+    source = _needed(config, "tokenizer_model")
+    files: list[Path] = []
+
+    def find(name: str) -> Path | None:
+        path = _hugging_face_file(source, name)
+        files.extend([path] if path else [])
+        return path
+
+    with _reading(f"--tokenizer-model {source}", "a Hugging Face tokenizer"):
+        if Path(source).is_file():
+            files.append(Path(source))
+        if whole := files[0] if files else find("tokenizer.json"):
+            model = tokenizers.Tokenizer.from_str(whole.read_text(encoding="utf-8-sig"))
+        elif (vocab := find("vocab.json")) and (merges := find("merges.txt")):
+            model = _byte_level(vocab, merges)
+        else:
+            raise UserError(
+                f"--tokenizer-model {source} has no tokenizer.json. Save it once with transformers' save_pretrained, "
+                "or give its tokenizer.model to --tokenizer-type SentencePieceTokenizer."
+            )
+        settings: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            if path := find(name):
+                settings |= {key: value for key, value in _json(path).items() if value is not None}
+        for _, added in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+            model.add_tokens([tokenizers.AddedToken(**added)])
+        names = {role: settings.get(f"{role}_token") for role in ("eos", "bos", "unk", "pad")}
+        names = {role: name["content"] if isinstance(name, dict) else name for role, name in names.items()}
+        usual = [name for name in USUAL_ENDS if model.token_to_id(name) is not None]
+        if names["eos"] is None and len(usual) != 1:
+            raise UserError(
+                f"--tokenizer-model {source} does not say which token ends a document. "
+                'Put a tokenizer_config.json with {"eos_token": "..."} beside its tokenizer.json.'
+            )
+        names["eos"] = names["eos"] or usual[0]
+        known = {added.content for added in model.get_added_tokens_decoder().values()}
+        model.add_special_tokens([name for name in names.values() if name and name not in known])
+    pad = names.pop("pad")
+    pad_id = model.token_to_id(pad) if pad and pad not in names.values() else None
+    specials = not config.tokenizer_hf_no_include_special_tokens
+    return _wrap(model, model.token_to_id(names["eos"]), pad_id, specials, files)
+
+
+def _tiktoken(config: TokenizerConfig) -> Tokenizer:
+    try:
+        import tiktoken
+    except ImportError:
+        raise UserError("TikTokenizer needs tiktoken: pip install 'megatron-domino[tiktoken]'.") from None
+
+    path, pattern = _file(config, "tokenizer_model"), _needed(config, "tiktoken_pattern")
+    reserved = config.tiktoken_num_special_tokens
+    with _reading(f"--tokenizer-model {path}", "a JSON list of tiktoken ranks"):
+        entries = _json(path)
+        size = config.vocab_size or min(2**17, reserved + len(entries))
+        if not reserved + 256 <= size <= reserved + len(entries):
+            raise UserError(
+                f"--vocab-size {size} does not fit {path}: with {reserved} special tokens, "
+                f"it must be from {reserved + 256} to {reserved + len(entries)}."
+            )
+        ranks = {
+            base64.b64decode(entry["token_bytes"]): reserved + entry["rank"] for entry in entries[: size - reserved]
+        }
+        if list(ranks.values()) != list(range(reserved, size)) or any(bytes([b]) not in ranks for b in range(256)):
+            raise ValueError("the ranks must count from 0, differ, and include every byte")
+        names = [*TIKTOKEN_SPECIALS, *(f"<SPECIAL_{i}>" for i in range(len(TIKTOKEN_SPECIALS), reserved))]
+        specials = {name: i for i, name in enumerate(names[:reserved])}
+        model = tiktoken.Encoding(
+            path.stem, pat_str=TIKTOKEN_PATTERNS[pattern], mergeable_ranks=ranks, special_tokens=specials
+        )
+
+    def encode(text: str) -> list[int]:
+        return model.encode(text, allowed_special="all")
+
+    return Tokenizer(size, specials["</s>"], specials.get("<pad>"), encode, model.decode, (path,))

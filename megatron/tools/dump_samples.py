@@ -1,0 +1,145 @@
+"""Shows the samples that a run reads. It takes the run's whole command line, or just its data, batch and length flags.
+
+By default it prints a part's samples in order, one JSON array of seq_length + 1 ids a line. With --iteration it prints
+that training batch as text, with the dataset and the documents that each sample comes from.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.config import parse_sections
+from megatron.config.data import DataConfig, TokenizerConfig
+from megatron.config.flag import flag
+from megatron.config.run import RunConfig
+from megatron.data.parts import Parts
+from megatron.data.sampler import Sampler
+from megatron.data.samples import FileSamples, MockSamples, Sample
+from megatron.data.sources import PARTS, Part
+from megatron.data.tokenizers import Tokenizer, build_tokenizer
+from megatron.errors import UserError
+from megatron.optim.schedule import Timetable
+
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+
+
+@dataclass(frozen=True, kw_only=True)
+class DumpFlags:
+    """What to show"""
+
+    part: Part = flag("train", "Which part's samples.")
+    count: int | None = flag(None, "How many samples. Default: all that the run uses.", least=0)
+    iteration: int | None = flag(None, "Show this training iteration's batch as text, counted from 1.", least=1)
+    validation_set: str | None = flag(None, "Which of --multiple-validation-sets.")
+    data_parallel_size: int = flag(1, "The run's. It decides each sample's rank, and a cyclic order.", least=1)
+    seq_length: int = flag(help="Tokens in a sample.", least=1)
+    load: str | None = flag(None, "The run's checkpoints, for a run whose data or batch size changed on a resume.")
+    ckpt_step: int | None = flag(None, "Use this checkpoint, not the newest.", least=0)
+    finetune: bool = flag(False, "The run took only weights from --load.")
+    allow_data_change: bool = flag(False, "The run went on in a new sample order.")
+
+    def problems(self) -> list[str]:
+        if self.iteration is not None and (self.part != "train" or self.count is not None):
+            return ["--iteration shows one whole training batch; drop --part and --count."]
+        return []
+
+
+def _checkpoint(flags: DumpFlags) -> tuple[dict[str, Any] | None, int, int]:
+    """The data record, iteration and consumed samples that the run resumes with."""
+    if flags.load is None or flags.finetune:
+        return None, 0, 0
+    from megatron.checkpoint import open_checkpoint
+
+    source = open_checkpoint(flags.load, flags.ckpt_step, hub=False)
+    if source is None or source.progress is None:
+        print(f"--load {flags.load} has no run to resume; this is a new run's order.", file=sys.stderr)
+        return None, 0, 0
+    return source.data, source.progress["iteration"], source.progress["consumed_train_samples"]
+
+
+def _consumed_before(wanted: int, timetable: Timetable, iteration: int, consumed: int) -> int:
+    if wanted > (last := timetable.last_iteration(iteration, consumed)):
+        raise UserError(f"--iteration {wanted} is past the run's last, {last}.")
+    if timetable.consumed_after(iteration) == consumed:
+        return timetable.consumed_after(wanted - 1)
+    if wanted <= iteration:
+        raise UserError(
+            f"The run had other batch sizes before iteration {iteration}. "
+            f"Pass --ckpt-step with a checkpoint before iteration {wanted}, and the flags of that time."
+        )
+    for _ in range(wanted - 1 - iteration):
+        consumed += timetable.batch_size(consumed)
+    return consumed
+
+
+def _as_text(sample: Sample, tokenizer: Tokenizer) -> Iterator[str]:
+    at = 0
+    for piece in sample.pieces:
+        ids = sample.ids[at : at + piece.count].tolist()
+        at += piece.count
+        if sample.file is not None:
+            yield (
+                f"--- document {sample.file.document_of(piece.sequence)} (sequence {piece.sequence}), "
+                f"tokens {piece.offset} to {piece.offset + piece.count} of {sample.file.lengths[piece.sequence]}"
+            )
+        if strays := [token for token in ids if not 0 <= token < tokenizer.size]:
+            yield f"--- {len(strays)} ids outside the tokenizer, such as {strays[0]}, are not shown"
+        yield CONTROL.sub(lambda match: ascii(match[0])[1:-1], tokenizer.decode(ids))
+
+
+def _show_batch(
+    samples: FileSamples | MockSamples, sampler: Sampler, consumed: int, size: int, words: Tokenizer
+) -> None:
+    if consumed < samples.plan.start:
+        raise UserError("That iteration is from before the data changed. Pass an earlier --ckpt-step, and its flags.")
+    if (consumed + size if sampler.kind == "single" else sampler.micro_batch * sampler.dp_size) > len(samples):
+        raise UserError(f"The training data has only {len(samples):,} samples, so no run reaches that iteration.")
+    by_rank = [sampler.micro_batches(consumed, size, rank) for rank in range(sampler.dp_size)]
+    for round_of_batches in zip(*by_rank):
+        for rank, indices in enumerate(round_of_batches):
+            for index in indices:
+                sample = samples[index]
+                origin = "mock data" if sample.file is None else f"sample {sample.number} of {sample.file.prefix}"
+                where = f" on data-parallel rank {rank}" if sampler.dp_size > 1 else ""
+                print(f"=== sample {index}{where}: {origin}", *_as_text(sample, words), sep="\n")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = ["--micro-batch-size", "1", *(sys.argv[1:] if argv is None else argv)]
+    sections = (DumpFlags, DataConfig, TokenizerConfig, RunConfig)
+    flags, data, tokenizer_config, run = parse_sections(argv, *sections, about=__doc__, trainer_flags=True)
+    dp_size = flags.data_parallel_size
+    if problems := run.batch_problems(dp_size):
+        raise UserError(problems[0])
+    tokenizer = build_tokenizer(tokenizer_config) if data.mock_data or flags.iteration else None
+    timetable = Timetable(run, flags.seq_length, dp_size)
+    request = timetable.requested[PARTS.index(flags.part)]
+    saved, iteration, consumed = _checkpoint(flags) if flags.part == "train" else (None, 0, 0)
+    parts = Parts(data, run.seed, flags.seq_length, tokenizer, run.micro_batch_size, dp_size)
+    sets = parts.build(flags.part, request, saved, flags.allow_data_change)
+    for notice in parts.notices:
+        print(notice, file=sys.stderr)
+    if not sets:
+        raise UserError(f"This run reads no {flags.part} samples. Check --split, the data paths and --eval-iters.")
+    if (samples := sets.get(flags.validation_set or "")) is None:
+        if "" in sets:
+            raise UserError("--validation-set needs --part valid and --multiple-validation-sets.")
+        raise UserError(f"Pass --validation-set with one of: {', '.join(sets)}.")
+
+    if flags.iteration is not None:
+        assert tokenizer is not None
+        consumed = _consumed_before(flags.iteration, timetable, iteration, consumed)
+        sampler = Sampler(data.dataloader_type, len(samples), run.micro_batch_size, dp_size)
+        _show_batch(samples, sampler, consumed, timetable.batch_size(consumed), tokenizer)
+        return
+    start = samples.plan.start
+    stop = request if flags.count is None else start + flags.count
+    if start:
+        print(f"The data changed at sample {start:,}; these are the samples from there on.", file=sys.stderr)
+    if stop > len(samples):
+        print(f"The {flags.part} part has only {len(samples):,} samples.", file=sys.stderr)
+    for index in range(start, min(stop, len(samples))):
+        print(json.dumps(samples[index].ids.tolist()))

@@ -1,0 +1,161 @@
+"""Trains a tokenizer on the same inputs as preprocess_data.py takes, and prints the flags that use it.
+
+SentencePiece is set up as Llama's is, so that any text survives a round trip: no normalisation, whitespace kept, and
+bytes for unknown characters. GPT2BPETokenizer and HuggingFaceTokenizer both give a byte-level BPE.
+"""
+
+import io
+import json
+import random
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from megatron.config import parse_sections
+from megatron.config.flag import flag
+from megatron.data.atomic import replacing
+from megatron.data.inputs import InputFlags, find_inputs
+from megatron.data.records import BadLines, read_chunks, texts_of
+from megatron.data.tokenizers import END_OF_TEXT
+from megatron.errors import UserError
+
+PASSAGE = 2048  # characters
+TrainedType = Literal[
+    "SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer", "GPT2BPETokenizer", "HuggingFaceTokenizer"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainFlags:
+    """Training a tokenizer"""
+
+    output_prefix: str = flag(help="SentencePiece goes to PREFIX.model, byte-level BPE to the folder PREFIX.")
+    vocab_size: int = flag(help="Ids, with the 256 bytes and the special tokens.", least=260, most=2**21)
+    tokenizer_type: TrainedType = flag("SentencePieceTokenizer", "Kind of tokenizer.")
+    model_type: Literal["bpe", "unigram"] = flag("bpe", "SentencePiece's algorithm.")
+    max_passages: int = flag(500_000, f"Train on a random sample of this many {PASSAGE}-character passages.", least=1)
+    seed: int = flag(1234, "Fixes that sample.", least=0)
+
+    @property
+    def byte_level(self) -> bool:
+        return self.tokenizer_type in ("GPT2BPETokenizer", "HuggingFaceTokenizer")
+
+    def problems(self) -> list[str]:
+        if self.byte_level and self.model_type != "bpe":
+            return [f"--model-type {self.model_type} needs --tokenizer-type SentencePieceTokenizer."]
+        return []
+
+
+def _passages(text: str) -> Iterator[str]:
+    """Cut before a space where there is one, so that words stay whole."""
+    start = 0
+    while start < len(text):
+        stop = start + PASSAGE
+        if stop < len(text) and (space := text.rfind(" ", start + 1, stop)) > 0:
+            stop = space
+        yield text[start:stop]
+        start = stop
+
+
+def _sample(inputs: InputFlags, flags: TrainFlags) -> list[str]:
+    """A reservoir: every passage of the input is as likely to be in it, and memory is bounded."""
+    chance, bad = random.Random(flags.seed), BadLines(inputs)
+    kept: list[str] = []
+    documents = seen = 0
+    for span, chunk in read_chunks(find_inputs(inputs), inputs):
+        for number, record in chunk:
+            try:
+                texts = [text for key in texts_of(record, inputs.json_keys) for text in key]
+            except ValueError as error:
+                bad.add(span, number, str(error))
+                continue
+            documents += 1
+            for passage in (passage for text in texts for passage in _passages(text)):
+                seen += 1
+                if len(kept) < flags.max_passages:
+                    kept.append(passage)
+                elif (place := chance.randrange(seen)) < len(kept):
+                    kept[place] = passage
+    if not any(map(str.strip, kept)):
+        raise UserError(f"--input {inputs.input[0]} gave no text. Check the files, --json-keys and --input-format.")
+    skipped = f"; skipped {bad.count:,} bad lines" if inputs.skip_bad_lines else ""
+    print(f"Training on {len(kept):,} of {seen:,} passages from {documents:,} documents{skipped}.", file=sys.stderr)
+    return kept
+
+
+def _too_large(flags: TrainFlags, most: int) -> UserError:
+    return UserError(f"This text gives only {most} tokens, not --vocab-size {flags.vocab_size}. Lower it, or add text.")
+
+
+def _sentencepiece(passages: list[str], flags: TrainFlags) -> dict[Path, bytes]:
+    import sentencepiece
+
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(line for passage in passages for line in passage.split("\n") if line),
+            model_writer=model,
+            model_type=flags.model_type,
+            vocab_size=flags.vocab_size,
+            max_sentence_length=4 * PASSAGE,
+            byte_fallback=True,
+            split_digits=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            allow_whitespace_only_pieces=True,
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        if most := re.search(r"value <= (\d+)", str(error)):
+            raise _too_large(flags, int(most[1])) from None
+        if least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+            raise UserError(f"This text's characters alone need --vocab-size {least[1]}. Raise it.") from None
+        raise UserError(f"SentencePiece could not train on this text: {error}") from None
+    return {Path(f"{flags.output_prefix}.model"): model.getvalue()}
+
+
+def _byte_level(passages: list[str], flags: TrainFlags) -> dict[Path, bytes]:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    model = Tokenizer(models.BPE())
+    model.pre_tokenizer, model.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=flags.vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=sys.stderr.isatty(),
+    )
+    model.train_from_iterator(passages, trainer, len(passages))
+    if model.get_vocab_size() < flags.vocab_size:
+        raise _too_large(flags, model.get_vocab_size())
+    learned = json.loads(model.to_str())["model"]
+    texts = {
+        "tokenizer.json": model.to_str(),
+        "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}),
+        "vocab.json": json.dumps(learned["vocab"]),
+        "merges.txt": "#version: 0.2\n" + "".join(f"{left} {right}\n" for left, right in learned["merges"]),
+    }
+    return {Path(flags.output_prefix, name): text.encode() for name, text in texts.items()}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    inputs, flags = parse_sections(argv, InputFlags, TrainFlags, about=__doc__)
+    files = (_byte_level if flags.byte_level else _sentencepiece)(_sample(inputs, flags), flags)
+    try:
+        with replacing(*files) as drafts:
+            for draft, content in zip(drafts, files.values()):
+                draft.write_bytes(content)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write --output-prefix {flags.output_prefix}: {error}. Name a writable place."
+        ) from None
+    prefix = flags.output_prefix
+    if flags.tokenizer_type == "GPT2BPETokenizer":
+        words = ["--vocab-file", str(Path(prefix, "vocab.json")), "--merge-file", str(Path(prefix, "merges.txt"))]
+    else:
+        words = ["--tokenizer-model", prefix if flags.byte_level else f"{prefix}.model"]
+    print(shlex.join(["--tokenizer-type", flags.tokenizer_type, *words]))
