@@ -68,18 +68,22 @@ def run_of(checkpoint: Path) -> str | None:
 class SaveFolder:
     """The changes that one rank makes to `--save` for a run."""
 
-    def __init__(self, root: Path, run_id: str, resumed: Path | None, iteration: int):
+    def __init__(self, root: str | Path, run_id: str, resumed: Path | None, iteration: int):
         """`resumed` is the checkpoint that the run goes on from, at `iteration`."""
-        self.root, self.run_id, self.resumed, self.iteration = root, run_id, resumed, iteration
+        self.root, self.run_id, self.resumed, self.iteration = Path(root), run_id, resumed, iteration
+
+    def holds(self, checkpoint: Path) -> bool:
+        return any(path.samefile(checkpoint) for path in listed(self.root))
 
     def claim(self) -> None:
         """Refuses a folder that is another run's, clears unfinished saves away, and proves that we can write."""
         self.root.mkdir(parents=True, exist_ok=True)
         sync_folder(self.root.resolve().parent)
         present = listed(self.root)
-        at_home = self.resumed is not None and any(path.samefile(self.resumed) for path in present)
-        if not at_home:
+        if self.resumed is None or not self.holds(self.resumed):
             self._refuse([p for p in present if iteration_of(p) > self.iteration or run_of(p) != self.run_id])
+        elif present[-1] == self.root / name_of(self.iteration):  # a kill may have come before the tracker's turn
+            write_durably(self.root / TRACKER, str(self.iteration).encode())
         for unfinished in [*self.root.glob("iter_*.partial"), *self.root.glob(f"{ROLLING}/iter_*.partial")]:
             shutil.rmtree(unfinished)
         probe = self.draft(self.iteration)

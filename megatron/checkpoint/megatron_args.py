@@ -92,7 +92,7 @@ def _flags(args: dict[str, Any], core: bool, path: Path) -> dict[str, Any]:
             shown = option(name) if args[name] is True else f"{option(name)} {args[name]}"
             raise UserError(f"{path} was trained with {shown}, which megatron-domino does not have.")
     names = [each.name for section in (ModelConfig, MoEConfig, TokenizerConfig) for each in fields(section)]
-    names += [*ORDER_FLAGS, "optimizer"]
+    names += [*ORDER_FLAGS, "optimizer", "no_save_optim"]
     flags = with_tuples({name: args[name] for name in names if args.get(name) is not None})
     flags["disable_bias_linear"] = not args.get("add_bias_linear", True)
     flags["norm_epsilon"] = args.get("norm_epsilon", args.get("layernorm_epsilon", 1e-5))

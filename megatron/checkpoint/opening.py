@@ -32,6 +32,13 @@ def open_checkpoint(name: str, step: int | None = None, hub: bool = True) -> Sou
     return source
 
 
+def open_existing(name: str, step: int | None = None, flag: str = "--load") -> Source:
+    source = open_checkpoint(name, step)
+    if source is None:
+        raise UserError(f"{flag} {name} holds no checkpoint. Name a run's --save folder or a Hugging Face model.")
+    return source
+
+
 @contextmanager
 def naming_last_good(failed: Path) -> Iterator[None]:
     """Adds to a report of damage the newest other checkpoint whose description and files are all in place."""

@@ -24,16 +24,19 @@ from megatron.checkpoint.native import Description, Outgoing, Written
 from megatron.errors import UserError
 from megatron.parallel.shards import Shard
 
-DISK_PATIENCE = timedelta(hours=2)  # how long a rank waits for the others' disks
 ALIGNMENT = 64
 
 
 class Peers:
     """All ranks, over a gloo group of their own, so that no exchange here is ordered against training's."""
 
-    def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.group = dist.new_group(backend="gloo", timeout=DISK_PATIENCE)
+    def __init__(self, timeout: timedelta):
+        self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
+        self.group = dist.new_group(backend="gloo", timeout=timeout)
+
+    def close(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group(self.group)
 
     def together(self, work: Callable[[], Any], then: Callable[[list[Any]], Any] = lambda results: None) -> Any:
         """Runs `work` on every rank, then `then` on rank 0 with their results. All return its value, or all raise."""
@@ -78,7 +81,7 @@ class Saver:
     def __init__(self, folder: SaveFolder, peers: Peers, background: bool = False, retain: int | None = None):
         self.folder, self.peers, self.retain = folder, peers, retain
         self.longest_s = 0.0
-        self._writers = Peers() if background else peers
+        self._writers = Peers(peers.timeout) if background else peers
         self._thread = ThreadPoolExecutor(1, "checkpoint") if background else None
         self._in_flight: Future[float] | None = None
         self._copy = torch.empty(0, dtype=torch.uint8)
@@ -112,6 +115,11 @@ class Saver:
         in_flight, self._in_flight = self._in_flight, None
         if in_flight is not None:
             self._record(in_flight.result())
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown()
+            self._writers.close()
 
     def _record(self, seconds: float) -> None:
         self.longest_s = max(self.longest_s, seconds)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron.checkpoint.files import PIECE_BYTES
 from megatron.checkpoint.pieces import Shape, Stored, fill, join, row_blocks
+from megatron.config.data import TokenizerConfig
 from megatron.config.model import ModelConfig, MoEConfig
 from megatron.errors import UserError
 from megatron.parallel.shards import Shard
@@ -47,6 +48,10 @@ class Source:
     @property
     def moe(self) -> MoEConfig:
         return section(MoEConfig, self.flags)
+
+    @property
+    def tokenizer(self) -> TokenizerConfig:
+        return section(TokenizerConfig, self.flags)
 
     def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
         """Refuses unless the weights are exactly these."""

@@ -1,0 +1,136 @@
+"""What a run starts from: which checkpoint the flags choose, whether it is resumed, and whether it fits them.
+
+Every rank works this out alone, from the same files, before any process group exists.
+"""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from megatron.checkpoint import Source, open_checkpoint
+from megatron.checkpoint.compare import differences, model_differences
+from megatron.checkpoint.folder import iteration_of, listed, tracked
+from megatron.checkpoint.opening import open_existing
+from megatron.checkpoint.source import section
+from megatron.config import Config, validate
+from megatron.config.data import DataConfig
+from megatron.data.plan import Plan
+from megatron.data.sources import Sources
+from megatron.errors import UserError
+
+NAMES_A_TOKENIZER = {"tokenizer_type", "tokenizer_model", "vocab_file", "merge_file"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: Config  # with what the checkpoint supplies
+    source: Source | None = None
+    resuming: bool = False  # else only the weights are taken
+    notices: list[str] = field(default_factory=list)
+
+
+def find_origin(config: Config) -> Origin:
+    flags = config.checkpoint
+    source, finetune = None, flags.finetune
+    if flags.load is not None:
+        source = open_checkpoint(flags.load, flags.ckpt_step, hub=flags.on_hub(flags.load))
+    if source is None and flags.pretrained_checkpoint is not None:
+        source, finetune = open_existing(flags.pretrained_checkpoint, flags.ckpt_step, "--pretrained-checkpoint"), True
+    if source is None:
+        if flags.exit_on_missing_checkpoint or flags.ckpt_step is not None:
+            why = "--exit-on-missing-checkpoint" if flags.exit_on_missing_checkpoint else "--ckpt-step"
+            raise UserError(f"--load {flags.load} holds no checkpoint, and {why} needs one.")
+        missing = [f"warning: --load {flags.load} holds no checkpoint; starting from random weights"]
+        return Origin(validate(config), notices=missing if flags.load is not None else [])
+
+    config = validate(_adopted(config, source))
+    resuming = source.progress is not None and not finetune
+    structure, behaviour = model_differences(source, config.model, config.moe)
+    if structure or (behaviour and resuming):
+        fix = "Correct the flags, or leave them out and pass --use-checkpoint-args"
+        fix += "." if structure else ". To change them on purpose, start a new run from it with --finetune."
+        raise UserError(f"The model in {source.path} is not the flags': {'; '.join(structure or behaviour)}. {fix}")
+    notices = [f"warning: {difference}" for difference in behaviour]
+    if resuming and (latest := _tracked_before(source)):
+        notices.append(f"{source.path.name} is whole and newer than the tracker's {latest}; --ckpt-step picks another")
+    return Origin(config, source, resuming, notices)
+
+
+def _tracked_before(source: Source) -> str | None:
+    if source.format != "native" or not any(path == source.path for path in listed(source.path.parent)):
+        return None
+    try:
+        named = tracked(source.path.parent)
+    except UserError:  # the user went round a damaged tracker with --ckpt-step
+        return None
+    return named.name if named and iteration_of(named) < iteration_of(source.path) else None
+
+
+def _adopted(config: Config, source: Source) -> Config:
+    """Flags that the user gave stand, so that a conflict is reported and not papered over."""
+    values: dict[str, Any] = {"padded_vocab_size": source.model.vocab_size}
+    if config.checkpoint.supplies_model:
+        values = asdict(source.model) | asdict(source.moe)
+        if source.format == "hf":  # its limit is no choice of a training length
+            del values["seq_length"]
+        if not config.given & NAMES_A_TOKENIZER:
+            values |= asdict(source.tokenizer)
+    return config.replace(**{name: value for name, value in values.items() if name not in config.given})
+
+
+def vocabulary_rows(origin: Origin, tokenizer_size: int) -> int:
+    """A checkpoint's own row count wins over the rounding rule: its padding rows take part in the softmax."""
+    model, source = origin.config.model, origin.source
+    asked = model.padded_vocab_size if "padded_vocab_size" in origin.config.given else None
+    if asked is not None and asked < tokenizer_size:
+        raise UserError(
+            f"--padded-vocab-size {asked} is below the tokenizer's {tokenizer_size} tokens. Raise or drop it."
+        )
+    rounded = math.ceil(tokenizer_size / model.make_vocab_size_divisible_by) * model.make_vocab_size_divisible_by
+    if source is None:
+        return asked or rounded
+    saved = source.model.vocab_size
+    rows = asked or (saved if tokenizer_size <= saved else rounded)
+    if rows < saved:
+        raise UserError(f"--padded-vocab-size {rows} would cut the {saved} embedding rows of {source.path}. Drop it.")
+    if rows > saved and not origin.config.checkpoint.extend_vocab:
+        need = f"--padded-vocab-size is {asked}" if asked else f"the tokenizer has {tokenizer_size} tokens"
+        raise UserError(
+            f"{source.path} has {saved} embedding rows, but {need}. Use the checkpoint's tokenizer, or pass "
+            "--extend-vocab to add rows."
+        )
+    return rows
+
+
+def megatron_order_changes(source: Source, config: Config, train_samples: int) -> list[str]:
+    """Megatron records its data only as flags. Paths count by their last part, so that a corpus may move."""
+
+    def order(data: DataConfig, seed: int, seq_length: int) -> dict[str, Any]:
+        words = [Path(word).name for word in data.data_path or data.train_data_path]
+        return {
+            "--seed": seed,
+            "--seq-length": seq_length,
+            "--dataloader-type": data.dataloader_type,
+            "--mock-data": data.mock_data,
+            "the blend": " ".join(words) or None,
+            "the training share of --split": data.shares[0] if data.data_path else None,
+        }
+
+    assert source.progress is not None
+    seed, length, data = config.run.seed, config.model.seq_length, config.data
+    saved = order(section(DataConfig, source.flags), source.flags.get("seed", seed), source.model.seq_length)
+    changes = differences(saved, order(data, seed, length))
+    saved_samples = source.progress["schedule"].get("train_samples", train_samples)
+    if changes or saved_samples == train_samples or data.mock_data or not data.given_sources:
+        return changes
+    # A run's length matters only where it changes a dataset's epochs.
+    plan = Plan(origin="files", seed=seed, seq_length=length, sampler=data.dataloader_type, stop=0)
+    files, surplus = Sources(data).of("train"), data.mid_level_dataset_surplus
+    before, after = (
+        [dataset.stretches(length) for dataset in replace(plan, stop=stop).reading(files, surplus).datasets]
+        for stop in (saved_samples, train_samples)
+    )
+    return (
+        [] if before == after else [f"the run asks for {train_samples:,} samples where it asked for {saved_samples:,}"]
+    )
