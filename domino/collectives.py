@@ -63,10 +63,10 @@ def to_host(x: Tensor) -> Step[Tensor]:
 class _Flight:
     """Links the two nodes of one collective."""
 
-    __slots__ = ("back", "link", "pending", "slice", "there")
+    __slots__ = ("back", "link", "pending", "place", "there")
 
     def __init__(self, link: Link, there: Callable[[Tensor], Pending], back: Callable[[Tensor], Pending]) -> None:
-        self.link, self.slice, self.there, self.back = link, link.slice, there, back
+        self.link, self.place, self.there, self.back = link, link.place, there, back
         self.pending: Pending | None = None
 
     def land(self) -> Tensor:
@@ -99,7 +99,7 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
         flight = ctx.flight
-        flight.link.turn(flight.slice, backward=True)
+        flight.link.resume(flight.place)
         return flight.land(), None
 
 
@@ -112,7 +112,7 @@ class _Finish(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         flight = ctx.flight
-        flight.link.turn(flight.slice, backward=True)
+        flight.link.resume(flight.place)
         flight.pending = flight.back(grad)
         return grad.new_empty(0), None
 

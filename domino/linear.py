@@ -65,7 +65,7 @@ class Operand(NamedTuple):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, link: Link | None = None) -> Tensor:
-    """`F.linear`, with the weight's gradient added in place, and put off if `link` defers, once `weight.grad` exists."""
+    """`F.linear`. Once `weight.grad` exists, backward adds to it in place, at a later wait if `link` defers."""
     (out,) = linears(Operand(x.reshape(-1, x.shape[-1])), [Affine(weight, bias)], link)
     return out.view(*x.shape[:-1], len(weight))
 
@@ -82,16 +82,16 @@ class _Linears(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, plan: tuple[Any, ...], *parameters: Tensor | None) -> tuple[Tensor, ...]:
         operand, layers, link, products = plan
         ctx.save_for_backward(tensor if operand.shard is None else operand.shard.detach())
-        ctx.plan = operand.before, operand.gather, layers, link, products, link.slice if link else None
+        ctx.plan = operand.before, operand.gather, layers, link, products, link.place if link else None
         x = operand.value()
         return tuple(products.forward(x, _part(weight, rows), _part(bias, rows)) for weight, bias, rows in layers)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        before, gather, layers, link, products, index = ctx.plan
+        before, gather, layers, link, products, place = ctx.plan
         (x,) = ctx.saved_tensors
         if link is not None:
-            link.turn(index, backward=True)
+            link.resume(place)
         gathering = None if gather is None else gather(x)
 
         x_grad = products.input_grad(grads[0], _part(layers[0].weight, layers[0].rows))

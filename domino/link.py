@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 Event = Literal["launch", "wait", "done", "turn"]
+Place = tuple[int | None, str]  # a slice, and the part of the model that it is in
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,14 +21,15 @@ class Launch:
     group: str
     ranks: tuple[int, ...]
     bytes: int  # of the whole tensor: the result of a gather, the input of anything else
-    slice: int | None  # the slice whose activations travel; None for weights, their gradients and statistics
+    slice: int | None  # whose turn it was; None outside the scheduler
+    unit: str  # the part of the model that the slice was in
     backward: bool
 
 
 @dataclass(slots=True)
 class _Chore:
     work: Callable[[], None]
-    slice: int | None
+    place: Place
     patience: int
 
 
@@ -35,7 +37,7 @@ class Link:
     """Observers are called as `observer(event, launch)`.
 
     "launch" comes before an operation starts, and "wait" and "done" around the wait for it. "turn" has no launch:
-    it says that `link.slice` computes from now on, in the pass that `link.backward` tells.
+    it says that `link.slice` computes from now on, in `link.unit`, in the pass that `link.backward` tells.
     """
 
     def __init__(self, *, defer: bool = False) -> None:
@@ -47,19 +49,38 @@ class Link:
         self.unfinished = 0
         self.recent: deque[Launch] = deque(maxlen=32)
         self.waiting: Launch | None = None
-        self.slice: int | None = None
+        self.place: Place = (None, "")
         self.backward = False
+        self._units: dict[int | None, str] = {}
         self._chores: deque[_Chore] = deque()
         self._host_seconds = 0.0
         self._stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
-    def turn(self, index: int | None, *, backward: bool = False) -> None:
-        if index != self.slice or backward != self.backward:
-            self.slice, self.backward = index, backward
+    @property
+    def slice(self) -> int | None:
+        return self.place[0]
+
+    @property
+    def unit(self) -> str:
+        return self.place[1]
+
+    def turn(self, index: int | None) -> None:
+        """In forward, this slice goes on where it yielded."""
+        self.resume((index, self._units.get(index, "")), backward=False)
+
+    def enter(self, unit: str) -> None:
+        """Names the part of the model that the current slice has reached."""
+        self._units[self.slice] = unit
+        self.turn(self.slice)
+
+    def resume(self, place: Place, *, backward: bool = True) -> None:
+        """An autograd node that was made at `place` runs."""
+        if place != self.place or backward != self.backward:
+            self.place, self.backward = place, backward
             self._tell("turn", None)
 
     def record(self, kind: str, group: str, ranks: tuple[int, ...], size: int) -> Launch:
-        launch = Launch(self.launched, kind, group, ranks, size, self.slice, self.backward)
+        launch = Launch(self.launched, kind, group, ranks, size, *self.place, self.backward)
         self.launched += 1
         self.unfinished += 1
         self.recent.append(launch)
@@ -88,14 +109,17 @@ class Link:
     def take_exposed_seconds(self) -> float:
         """Time spent waiting since the last call. On a GPU, call it after the stream has been synchronised."""
         seconds = self._host_seconds + sum(a.elapsed_time(b) for a, b in self._stream_waits) / 1000
+        self.forget_exposed()
+        return seconds
+
+    def forget_exposed(self) -> None:
         self._host_seconds = 0.0
         self._stream_waits.clear()
-        return seconds
 
     def put_off(self, work: Callable[[], None], *, patience: int = 0) -> None:
         """Runs `work` before a later wait, after everything put off earlier. It lets `patience` waits pass first."""
         if self.defer:
-            self._chores.append(_Chore(work, self.slice, patience))
+            self._chores.append(_Chore(work, self.place, patience))
         else:
             work()
 
@@ -104,15 +128,15 @@ class Link:
         chores = self._chores
         if not chores:
             return
-        resume = self.slice, self.backward
+        place, backward = self.place, self.backward
         with torch.no_grad():
             while chores and chores[0].patience <= 0:
                 chore = chores.popleft()
-                self.turn(chore.slice, backward=True)
+                self.resume(chore.place)
                 chore.work()
         for chore in chores:
             chore.patience -= 1
-        self.turn(resume[0], backward=resume[1])
+        self.resume(place, backward=backward)
 
     def flush(self) -> None:
         """Runs everything that was put off."""

@@ -7,6 +7,8 @@ from torch import Tensor
 
 SplitDim = Literal["batch", "seq", "none"]
 
+_TILE = 64  # GPU attention kernels work in tiles of this many positions
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -37,7 +39,12 @@ def split(batch: int, length: int, dim: SplitDim, count: int = 2) -> list[Slice]
     if dim not in ("batch", "seq", "none") or count < 1:
         raise ValueError(f"cannot make {count} slices along {dim!r}: ask for 1 or more, along batch, seq or none")
     if dim == "seq":
-        boxes = [(range(batch), positions) for positions in cut(length, min(count, length))]
+        boxes = [(range(batch), positions) for positions in _cut_sequence(length, min(count, length))]
     else:
         boxes = [(rows, range(length)) for rows in cut(batch, min(count, batch) if dim == "batch" else 1)]
     return [Slice(index, len(boxes), rows, positions) for index, (rows, positions) in enumerate(boxes)]
+
+
+def _cut_sequence(length: int, count: int) -> list[range]:
+    tile = _TILE if length % _TILE == 0 and length >= 8 * _TILE * count else 1
+    return [range(part.start * tile, part.stop * tile) for part in cut(length // tile, count)]

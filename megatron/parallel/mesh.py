@@ -1,6 +1,7 @@
 """This rank's process groups. Every rank makes every group, in one order, and uses each of its own once."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,8 @@ class Mesh:
         self.layout = layout = Layout.of(config, dist.get_world_size())
         self.place = layout.coordinates(self.rank)
         self._options = nccl_options(config.parallel)
+        # The back end's own timeout is the last resort: the trainer's monitor explains a hang before it.
+        self._timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes, seconds=30)
         self._data_groups: dict[tuple[tuple[int, ...], ...], Group] = {}
         self.world = Group(dist.group.WORLD, self.link, "world")
         self.groups = [self.world]
@@ -61,7 +64,7 @@ class Mesh:
         own = None
         for ranks in partition:
             if len(ranks) > 1:
-                made = dist.new_group(sorted(ranks), pg_options=self._options(name), group_desc=name)
+                made = dist.new_group(sorted(ranks), self._timeout, pg_options=self._options(name), group_desc=name)
                 own = made if self.rank in ranks else own
         group = Group(own, self.link, name)
         if own is not None:

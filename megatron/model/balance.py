@@ -1,0 +1,81 @@
+"""The routers' balancing losses for one micro-batch, pooled over its slices and its CP ranks.
+
+The auxiliary loss is the product of how many tokens each expert got, which has no gradient and is known only when
+every slice has been routed, and the mean router probability, which is linear in the tokens. So forward only counts,
+and each slice's share of the gradient is put in during backward, when the counts are whole. No slice waits for another.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.model.parts import Parts
+
+
+class Balance:
+    def __init__(self, parts: Parts, layers: list[int], shape: tuple[int, int], scale: float) -> None:
+        """`shape` is the micro-batch's. `scale` is the gradient that its mean loss is seeded with."""
+        self._moe = moe = parts.config.moe
+        assert moe.num_experts is not None
+        self._cp, self._layers = parts.mesh.cp, layers
+        self._tokens = shape[0] * shape[1]
+        self._scale = scale / parts.mesh.tp.size  # every TP rank computes these terms
+        # Tokens are pooled by sequence, or all together.
+        self._pools = shape[0] if moe.moe_router_load_balancing_type == "seq_aux_loss" else 1
+        size = (len(layers), self._pools, moe.num_experts)
+        self._counts = torch.zeros(size, dtype=torch.int64, device=parts.mesh.device)
+        self._probabilities = torch.zeros(size, dtype=parts.wide_dtype, device=parts.mesh.device)
+        self._z = self._probabilities.new_zeros(())
+        self._slopes: Tensor | None = None  # of the unweighted loss, by each token's probability of each expert
+
+    def watch(self, layer: int, logits: Tensor, choices: Tensor, weights: Tensor, places: Tensor) -> Tensor:
+        """Counts one slice's routing, and returns `weights` with the losses' gradients attached."""
+        moe, row = self._moe, self._layers.index(layer)
+        first_run = self._slopes is None
+        pool = places // (self._tokens // self._pools)
+        if first_run:
+            chosen = (pool.unsqueeze(1) * logits.shape[1] + choices).reshape(-1)
+            self._counts[row].view(-1).scatter_add_(0, chosen, torch.ones_like(chosen))
+
+        if moe.moe_router_load_balancing_type != "none" and moe.moe_aux_loss_coeff:
+            if moe.moe_router_score_function == "softmax":
+                probabilities = logits.softmax(1)
+            else:
+                probabilities = (scores := logits.sigmoid()) / scores.sum(1, keepdim=True)
+            if first_run:
+                self._probabilities[row].index_add_(0, pool, probabilities.detach().to(self._z.dtype))
+            weights = _Attach.apply(weights, probabilities, lambda: self._gradient(row, pool))
+        if moe.moe_z_loss_coeff:
+            z = logits.logsumexp(1).square().sum() / self._tokens
+            if first_run:
+                self._z += z.detach()
+            seed = z.new_full((), moe.moe_z_loss_coeff * self._scale)
+            weights = _Attach.apply(weights, z, lambda: seed)
+        return weights
+
+    def close(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Ends forward. Returns this CP rank's share of both losses, summed over layers, and of each layer's load."""
+        counts = self._cp.all_reduce(self._counts.clone()).wait()
+        pooled = self._tokens // self._pools
+        factor = counts.shape[2] / (pooled * self._moe.moe_router_topk) / self._tokens
+        self._slopes = counts.to(self._z.dtype) * factor
+        return (self._slopes * self._probabilities).sum(), self._z, self._counts.sum(1)
+
+    def _gradient(self, row: int, pool: Tensor) -> Tensor:
+        assert self._slopes is not None
+        return self._slopes[row].index_select(0, pool) * (self._moe.moe_aux_loss_coeff * self._scale)
+
+
+class _Attach(torch.autograd.Function):
+    """Passes `carrier` on. When its gradient comes back, `term` gets `gradient()`."""
+
+    @staticmethod
+    def forward(ctx: Any, carrier: Tensor, term: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
+        ctx.gradient = gradient
+        return carrier.view_as(carrier)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, ctx.gradient(), None

@@ -1,0 +1,97 @@
+"""The GPT, as a list of units: the embedding, the layers and the head. A rank builds only its own stages' units."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import domino
+from domino import Step
+from domino.recompute import recompute
+from megatron.model.block import Block
+from megatron.model.context import Context
+from megatron.model.ends import Embedding, Head, TokenLoss
+from megatron.model.parts import Parts
+from megatron.parallel.initial import seed_from
+from megatron.parallel.store import Tour
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Your own parts of the model.
+
+    `block(parts, layer)` returns a module whose `forward(x, context)` is a generator, as `Block`'s is.
+    `loss` replaces each token's cross-entropy.
+    """
+
+    block: Callable[[Parts, int], nn.Module] = Block
+    loss: TokenLoss | None = None
+
+
+class GPT(nn.Module):
+    def __init__(self, parts: Parts, recipe: Recipe) -> None:
+        super().__init__()
+        self._parts = parts
+        self.units: dict[str, nn.Module] = {}
+        self.stages: dict[int, list[str]] = {}  # the names of each own stage's units, in order
+        self.layers: dict[int, range] = {}
+        pp, every_stage = parts.mesh.pp, parts.mesh.layout.stage_layers()
+        embedding = None
+        for stage in range(pp.rank, len(every_stage), pp.size):
+            units: dict[str, nn.Module] = {}
+            if stage == 0:
+                units["embedding"] = embedding = Embedding(parts)
+            units |= {f"layers.{layer}": self._build(recipe, layer) for layer in every_stage[stage]}
+            if stage == len(every_stage) - 1:
+                units["head"] = Head(parts, embedding.words if embedding and parts.model.tied else None, recipe.loss)
+            self.units |= units
+            self.stages[stage], self.layers[stage] = list(units), every_stage[stage]
+        self._registered = nn.ModuleList(self.units.values())
+
+    def _build(self, recipe: Recipe, layer: int) -> nn.Module:
+        # Ordinary modules in a user's block draw their own values, which must be the same in every layout.
+        torch.default_generator.manual_seed(seed_from(self._parts.config.run.seed, layer))
+        return recipe.block(self._parts, layer).to(self._parts.mesh.device, self._parts.dtype)
+
+    def forward(
+        self, stage: int, xs: Sequence[Tensor], contexts: Sequence[Context], tour: Tour, *, logits: bool = False
+    ) -> list[Tensor]:
+        """Takes each slice through a stage: from token ids or the residual stream, to that stream or its loss."""
+        parts, names, link = self._parts, self.stages[stage], self._parts.mesh.link
+        run = partial(domino.run, link=link, stagger=parts.staggered)
+
+        def through(units: range, x: Tensor, index: int) -> Step[Tensor]:
+            for unit in units:
+                link.enter(names[unit])
+                if index == 0:
+                    x = tour.enter(unit, x)
+                module = self.units[names[unit]]
+                x = yield from (module.logits if logits and isinstance(module, Head) else module)(x, contexts[index])
+                if index == len(contexts) - 1:
+                    tour.leave(unit, x)
+                if not parts.communicates:
+                    yield  # slices stay together, so that a unit's weights can be let go
+            return x
+
+        def plain(units: range, xs: Sequence[Tensor]) -> list[Tensor]:
+            return run([through(units, x, index) for index, x in enumerate(xs)])
+
+        groups = self._recomputed(stage) if torch.is_grad_enabled() else []
+        if not groups:
+            return plain(range(len(names)), xs)
+        xs = plain(range(groups[0].start), xs)
+        xs = recompute([partial(through, group) for group in groups], xs, run)
+        return plain(range(groups[-1].stop, len(names)), xs)
+
+    def _recomputed(self, stage: int) -> list[range]:
+        """The groups of units that keep only their input."""
+        flags = self._parts.config.parallel
+        if flags.recompute_granularity != "full":
+            return []
+        first = int(stage == 0)
+        layers, size = range(first, first + len(self.layers[stage])), flags.recompute_num_layers or 1
+        if flags.recompute_method == "block":
+            return [range(unit, unit + 1) for unit in layers[:size]]
+        return [layers[start : start + size] for start in range(0, len(layers), size)]

@@ -1,0 +1,106 @@
+"""Mixture of experts. Experts are dealt over EP, and each one's width is cut over TP, like an MLP's.
+
+Every TP rank routes the same tokens, and the combined output is summed over TP once, with the shared expert's.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from domino import Step
+from domino.linear import Operand
+from domino.scheduler import Meeting
+from megatron.config.layout import share
+from megatron.model.context import Context
+from megatron.model.mlp import MLP
+from megatron.model.parts import Parts
+from megatron.parallel.experts import Grouped, visit_experts
+from megatron.parallel.shards import ShardedModule
+
+Routing = tuple[Tensor, Tensor, Tensor]  # of one slice: each token's place in the micro-batch, choices and weights
+
+
+class Router(ShardedModule):
+    def __init__(self, parts: Parts, layer: int) -> None:
+        super().__init__()
+        self._parts, self._moe, self.layer = parts, parts.config.moe, layer
+        self.name, device = f"layers.{layer}.moe.router", parts.mesh.device
+        pieces = parts.whole(f"{self.name}.weight", std=parts.model.init_method_std)
+        self.weight = self.declare(pieces, parts.dtype, device)
+        self.experts = pieces[0].shape[0]
+        biased = self._moe.moe_router_enable_expert_bias
+        self.expert_bias = torch.zeros(self.experts, dtype=parts.wide_dtype, device=device) if biased else None
+        asked = {None: parts.dtype, "fp32": torch.float32, "fp64": torch.float64}[self._moe.moe_router_dtype]
+        self._dtype = torch.promote_types(asked, parts.dtype)
+
+    def forward(self, x: Tensor, context: Context) -> Step[tuple[Tensor, Tensor]]:
+        """Each token's experts and their weights, [tokens, k]. A dropped choice is the number of experts."""
+        moe, k = self._moe, self._moe.moe_router_topk
+        logits = F.linear(x.to(self._dtype), self.weight.to(self._dtype))
+        logits = logits.to(torch.promote_types(self._dtype, torch.float32))
+        if moe.moe_router_score_function == "sigmoid":
+            scores = logits.sigmoid()
+            choices = (scores if self.expert_bias is None else scores + self.expert_bias).topk(k).indices
+            weights = scores.gather(1, choices)
+            if k > 1:
+                weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        elif moe.moe_router_pre_softmax:
+            weights, choices = logits.softmax(1).topk(k)
+        else:
+            best, choices = logits.topk(k)
+            weights = best.softmax(1)
+        if moe.moe_router_topk_scaling_factor:
+            weights = weights * moe.moe_router_topk_scaling_factor
+
+        shared = context.shared
+        if shared.balance is not None:
+            weights = shared.balance.watch(self.layer, logits, choices, weights, context.places)
+        if moe.moe_expert_capacity_factor is not None:
+            if context.piece.index == 0:
+                decide = partial(self._within_capacity, shared.batch.tokens.numel())
+                shared.meetings[self.layer] = Meeting(context.piece.count, decide)
+            kept = yield from shared.meetings[self.layer].join((context.places, choices, weights.detach()))
+            shared.meetings.pop(self.layer, None)
+            choices = choices.masked_fill(~kept, self.experts)
+        return choices, weights.to(self._parts.wide_dtype if self._dtype != x.dtype else x.dtype)
+
+    def _within_capacity(self, tokens: int, routings: list[Routing]) -> list[Tensor]:
+        """Each expert keeps the whole micro-batch's largest weights; of equal ones, the earlier token's."""
+        moe = self._moe
+        assert moe.moe_expert_capacity_factor is not None
+        table = routings[0][2].new_zeros(tokens, self.experts)
+        for places, choices, weights in routings:
+            table[places.unsqueeze(1), choices] = weights
+        table = self._parts.mesh.cp.all_reduce(table).wait()
+        capacity = math.ceil(tokens * moe.moe_router_topk / self.experts * moe.moe_expert_capacity_factor)
+        best = table.argsort(dim=0, descending=True, stable=True)[:capacity]
+        kept = torch.zeros_like(table, dtype=torch.bool).scatter_(0, best, True)
+        return [kept[places.unsqueeze(1), choices] for places, choices, _ in routings]
+
+
+class MoE(nn.Module):
+    def __init__(self, parts: Parts, layer: int) -> None:
+        super().__init__()
+        self._parts, name, ep = parts, f"layers.{layer}.moe", parts.mesh.ep
+        self.router = Router(parts, layer)
+        self.experts = MLP(parts, [f"{name}.experts.{e}" for e in share(self.router.experts, ep.size, ep.rank)])
+        self.shared = MLP(parts, [f"{name}.shared"]) if parts.config.moe.moe_shared_expert_intermediate_size else None
+
+    def forward(self, x: Operand, context: Context) -> Step[Tensor]:
+        tokens, products = x.value(), self._parts.kernels.products
+        choices, weights = yield from self.router(tokens, context)
+        out = yield from visit_experts(tokens, choices, weights, self._run, self.router.experts, self._parts.mesh)
+        if self.shared is not None:
+            out = out + self.shared.down.product(self.shared.widen(Operand(tokens), products), products)
+        return (yield from context.residual.collect(out))
+
+    def _run(self, rows: Tensor, counts: Sequence[int], ends: Tensor) -> Step[Tensor]:
+        products = Grouped(counts, ends, self._parts.kernels.products)
+        hidden = self.experts.widen(Operand(rows), products)
+        if self._parts.staggered:
+            yield
+        return self.experts.down.product(hidden, products)

@@ -1,0 +1,74 @@
+"""What every module of the model is built from."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from domino import Group
+from megatron.config import Config
+from megatron.config.layout import share
+from megatron.model.kernels import choose_kernels
+from megatron.model.rope import Rope
+from megatron.model.shapes import logical_shapes
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.shards import Piece, ShardedModule
+
+
+class Parts:
+    def __init__(self, config: Config, mesh: Mesh) -> None:
+        self.config, self.model, self.mesh = config, config.model, mesh
+        compute, parallel, layout = config.compute, config.parallel, mesh.layout
+        chosen = {torch.bfloat16: compute.bf16, torch.float16: compute.fp16, torch.float64: compute.fp64}
+        self.dtype = next((dtype for dtype, given in chosen.items() if given), torch.float32)
+        self.wide_dtype = torch.promote_types(self.dtype, torch.float32)
+        self.stream_dtype = self.wide_dtype if compute.fp32_residual_connection else self.dtype
+        self.kernels = choose_kernels(config, mesh.device)
+        self.shapes = logical_shapes(config.model, config.moe)
+        self.rope = Rope(self.model, mesh.device, self.dtype) if self.model.position_embedding_type == "rope" else None
+        self.selective = parallel.recompute_granularity == "selective"
+
+        self.communicates = layout.tp * layout.cp * layout.ep > 1
+        # Where two yields have little compute between them (a gather and a scatter around a norm, two all-to-alls
+        # around attention, a GPU's expert counts and its dispatch), sublayers also yield between their two products,
+        # and each slice runs one turn behind the one before. That puts a product under every collective.
+        sharded = layout.tp > 1 and parallel.activation_sharding != "none"
+        self.staggered = sharded or layout.cp > 1 or (layout.ep > 1 and mesh.device.type == "cuda")
+
+    def tp_share(self, size: int) -> range:
+        return share(size, self.mesh.tp.size, self.mesh.tp.rank)
+
+    def outputs(self, name: str, rows: range, sums: tuple[Group, ...] = ()) -> Piece:
+        """Some rows of a layer that reads the residual stream."""
+        return Piece(f"{name}.weight", self.shapes[f"{name}.weight"], rows, std=self.model.init_method_std, sums=sums)
+
+    def inputs(self, name: str, columns: range) -> Piece:
+        """Some columns of a layer that writes to the residual stream."""
+        shape, std = self.shapes[f"{name}.weight"], self.model.init_method_std / math.sqrt(2 * self.model.num_layers)
+        return Piece(f"{name}.weight", shape, range(shape[0]), columns, std=std)
+
+    def whole(self, name: str, *, std: float = 0.0, fill: float = 0.0) -> Sequence[Piece]:
+        """A tensor that every TP rank holds."""
+        shape = self.shapes[name]
+        return [Piece(name, shape, range(shape[0]), std=std, fill=fill, sums=(self.mesh.tp,))]
+
+
+class Norm(ShardedModule):
+    def __init__(self, parts: Parts, name: str) -> None:
+        super().__init__()
+        model, device = parts.model, parts.mesh.device
+        self._kernel, self._epsilon, self._minus_one = parts.kernels.norm, model.norm_epsilon, model.apply_layernorm_1p
+        gain = parts.whole(f"{name}.weight", fill=0.0 if self._minus_one else 1.0)
+        self.weight = self.declare(gain, parts.dtype, device)
+        has_bias = f"{name}.bias" in parts.shapes
+        self.bias = self.declare(parts.whole(f"{name}.bias"), parts.dtype, device) if has_bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        gain: Tensor = self.weight
+        bias: Tensor | None = self.bias
+        dtype = gain.dtype
+        if x.dtype != dtype:  # an fp32 residual stream
+            gain, bias = gain.to(x.dtype), None if bias is None else bias.to(x.dtype)
+        normed = self._kernel(x, gain + 1 if self._minus_one else gain, bias, self._epsilon)
+        return normed if x.dtype == dtype else normed.to(dtype)

@@ -1,0 +1,192 @@
+"""A bucket: parameters whose weights and gradients travel together. Data parallelism and ZeRO are this one mechanism.
+
+Each bucket has a *shard* group, which cuts its state, and a *replica* group, which repeats it. Gradients are
+reduce-scattered over the first and all-reduced over the second; updated weights are all-gathered over the first.
+
+    stage  shard group  whole weights       whole gradients
+    0      this rank    kept                kept
+    1      the fsdp     kept                kept, reduced once a step
+    2      axes         kept                only during the bucket's backward, reduced in each micro-batch
+    3                   only while in use   as 2
+
+Every piece is cut on its own, by whole rows, so a shard is always a rectangle of a logical tensor, and ranks that
+repeat a piece own the same rows of it. A rank's share of a piece is padded to the largest share, so that the
+collectives are even.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from domino.group import Group, Pending
+from megatron.parallel.shards import Piece
+
+ALIGNMENT = 64  # elements; GPU kernels are fastest on matrices that start at a multiple of 128 bytes
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a piece lies in its bucket."""
+
+    piece: Piece
+    whole: slice  # in the flat buffer of whole parameters
+    share: slice  # in a rank's flat shard, with its padding
+    rows: range  # the logical rows that this rank owns; there may be none
+
+    def owned(self, shard: Tensor) -> Tensor:
+        return shard[self.share.start : self.share.start + len(self.rows) * self.piece.width]
+
+
+class Bucket:
+    def __init__(
+        self,
+        records: Mapping[nn.Parameter, tuple[Piece, ...]],
+        shards: Group,
+        replicas: Group,
+        stage: int,
+        grad_dtype: torch.dtype,
+    ) -> None:
+        self.shards, self.replicas = shards, replicas
+        self.stage = stage if shards.size > 1 else 0
+        self.slots: list[Slot] = []
+        self._places: list[tuple[nn.Parameter, slice, tuple[int, ...]]] = []
+        whole_size, shard_size = self._lay_out(records)
+
+        like = next(iter(records))
+        self.weights = like.new_zeros(whole_size)
+        for parameter, place, shape in self._places:
+            parameter.data = self.weights[place].view(shape)
+            parameter.grad_dtype = grad_dtype
+        master_dtype = torch.promote_types(like.dtype, torch.float32)
+        shared = self.stage == 0 and master_dtype == like.dtype
+        self.master = self.weights if shared else like.new_zeros(shard_size, dtype=master_dtype)
+        self.grad_shard = like.new_zeros(shard_size, dtype=grad_dtype)
+
+        self._grads: Tensor | None = None
+        self._current = True  # the whole weights are in memory, and are the master's
+        self._users: set[int] = set()
+        self._gathering: Pending | None = None
+        self._scattering: Pending | None = None
+        self._summing: Pending | None = None
+        self._final = False
+        self._free_weights()
+        if self.stage < 2:
+            self._attach(self.grad_shard if self.stage == 0 else like.new_zeros(whole_size, dtype=grad_dtype))
+
+    def _lay_out(self, records: Mapping[nn.Parameter, tuple[Piece, ...]]) -> tuple[int, int]:
+        whole = share = 0
+        for parameter, pieces in records.items():
+            first = whole = _aligned(whole)
+            for piece in pieces:
+                each = -(-len(piece.rows) // self.shards.size)
+                share = _aligned(share) if self.stage else whole
+                rows = piece.rows[self.shards.rank * each : (self.shards.rank + 1) * each]
+                size, share_size = len(piece.rows) * piece.width, each * piece.width
+                self.slots.append(Slot(piece, slice(whole, whole + size), slice(share, share + share_size), rows))
+                whole, share = whole + size, share + share_size
+            shape = (sum(len(piece.rows) for piece in pieces), *pieces[0].row_shape)
+            self._places.append((parameter, slice(first, whole), shape))
+        return whole, share
+
+    @property
+    def params_held(self) -> int:
+        """Parameter elements that this rank keeps between steps."""
+        return sum(len(slot.rows if self.stage == 3 else slot.piece.rows) * slot.piece.width for slot in self.slots)
+
+    def master_changed(self) -> None:
+        if self.stage:
+            self._current = False
+        elif self.master is not self.weights:
+            self.weights.copy_(self.master)
+
+    def request(self, user: int) -> None:
+        """Starts to gather the whole weights, unless they are here. They stay until `user` releases them."""
+        self._users.add(user)
+        if not self._current and self._gathering is None:
+            self._gathering = self.shards.all_gather(self.master.to(self.weights.dtype))
+
+    def acquire(self, user: int) -> None:
+        self.request(user)
+        if self._gathering is not None:
+            gathered, self._gathering = self._gathering.wait(), None
+            if self.stage == 3:
+                self.weights.untyped_storage().resize_(self.weights.nbytes)
+            for whole, shares in self._pairs(self.weights, gathered):
+                whole.copy_(shares)
+            self._current = True
+
+    def release(self, user: int) -> None:
+        self._users.discard(user)
+        if not self._users:
+            self._free_weights()
+
+    def _free_weights(self) -> None:
+        # Resizing the storage keeps valid every view that autograd has saved.
+        if self.stage == 3:
+            self.weights.untyped_storage().resize_(0)
+            self._current = False
+
+    def zero_grads(self) -> None:
+        self.grad_shard.zero_()
+        if self.stage == 1 and self._grads is not None:
+            self._grads.zero_()
+
+    def open_grads(self) -> None:
+        """Gives every parameter a `.grad` that backward adds to in place."""
+        if self._grads is None:
+            self._attach(self.grad_shard.new_zeros(len(self.weights)))
+
+    def _attach(self, grads: Tensor | None) -> None:
+        self._grads = grads
+        for parameter, place, shape in self._places:
+            parameter.grad = None if grads is None else grads[place].view(shape)
+
+    def reduce(self, final: bool) -> None:
+        """Launches what a micro-batch's end calls for. `final` marks the step's last micro-batch."""
+        self.settle()
+        self._final = final
+        if self.stage >= 2 or (self.stage == 1 and final):
+            assert self._grads is not None
+            padded = self.shards.size * len(self.grad_shard)
+            packed = self._grads.new_empty(padded) if padded == self._dense_size else self._grads.new_zeros(padded)
+            for whole, shares in self._pairs(self._grads, packed):
+                shares.copy_(whole)
+            self._scattering = self.shards.reduce_scatter(packed)
+            if self.stage >= 2:
+                self._attach(None)
+        elif final:
+            self._summing = self.replicas.all_reduce(self.grad_shard)
+
+    def settle(self) -> None:
+        """Waits for the reduce-scatter, and launches the sum over replicas that follows the last one."""
+        if self._scattering is not None:
+            self.grad_shard += self._scattering.wait()
+            self._scattering = None
+            if self._final:
+                self._summing = self.replicas.all_reduce(self.grad_shard)
+
+    def finish(self) -> None:
+        if self._summing is not None:
+            self._summing.wait()
+            self._summing = None
+
+    @property
+    def _dense_size(self) -> int:
+        return sum(slot.whole.stop - slot.whole.start for slot in self.slots)
+
+    def _pairs(self, whole: Tensor, shards: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Matching views of whole parameters and of all ranks' shards end to end: one or two for each piece."""
+        shards = shards.view(self.shards.size, -1)
+        for slot in self.slots:
+            values, shares = whole[slot.whole], shards[:, slot.share]
+            each = shares.shape[1]
+            full, rest = divmod(len(values), each)
+            yield values[: full * each].view(full, each), shares[:full]
+            if rest:
+                yield values[full * each :], shares[full, :rest]
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,104 @@
+"""Column-, row- and vocabulary-parallel layers. They compute this rank's part; `Residual` does the communication."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from domino import Group, Step
+from domino.linear import Affine, Operand, Products, linears
+from domino.scheduler import together
+from domino.slices import cut
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.residual import Residual
+from megatron.parallel.shards import Piece, ShardedModule
+
+
+class ColumnLinear(ShardedModule):
+    """Holds some outputs of one or more logical layers. `pieces` are the weights'; the biases follow their rows."""
+
+    def __init__(self, pieces: Sequence[Piece], bias: bool, mesh: Mesh, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = self.declare(pieces, dtype, mesh.device)
+        self.bias = (
+            self.declare([_bias_of(piece, piece.sums) for piece in pieces], dtype, mesh.device) if bias else None
+        )
+        self.affine = Affine(self.weight, self.bias)
+
+
+class RowLinear(ShardedModule):
+    """Holds some inputs of one or more logical layers, so its output is a partial sum over the TP group.
+
+    The first rank adds the bias, inside its product. It alone gets the bias's gradient, which the group then sums.
+    """
+
+    def __init__(self, pieces: Sequence[Piece], bias: bool, mesh: Mesh, dtype: torch.dtype, chunks: int = 1) -> None:
+        super().__init__()
+        self.link = mesh.link
+        self.weight = self.declare(pieces, dtype, mesh.device)
+        self.bias = (
+            self.declare([_bias_of(piece, (mesh.tp,)) for piece in pieces], dtype, mesh.device) if bias else None
+        )
+        self.affine = Affine(self.weight, self.bias if mesh.tp.rank == 0 else None)
+        parts = cut(len(pieces[0].rows), chunks) if chunks > 1 and mesh.tp.size > 1 else []
+        self._chunks = [self.affine._replace(rows=slice(part.start, part.stop)) for part in parts if part]
+
+    def product(self, x: Operand, products: Products) -> Tensor:
+        return linears(x, [self.affine], self.link, products)[0]
+
+    def forward(self, x: Operand, products: Products, residual: Residual) -> Step[Tensor]:
+        """The product, summed over the group. A chunk's collective starts while the next chunk is multiplied."""
+        if not self._chunks:
+            return residual.collect(self.product(x, products))
+        return self._chunked(x, products, residual)
+
+    def _chunked(self, x: Operand, products: Products, residual: Residual) -> Step[Tensor]:
+        def chunk(affine: Affine) -> Step[Tensor]:
+            return (yield from residual.collect(linears(x, [affine], self.link, products)[0]))
+
+        return torch.cat((yield from together([chunk(affine) for affine in self._chunks])), 1)
+
+
+class Table(ShardedModule):
+    """Some rows of an embedding table. Ids outside them give zeros, so the output is a partial sum."""
+
+    def __init__(self, piece: Piece, mesh: Mesh, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.rows, self._whole = piece.rows, len(piece.rows) == piece.shape[0]
+        self.weight = self.declare([piece], dtype, mesh.device)
+
+    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Each id's local row, and a column that is true where another rank has it."""
+        if self._whole:
+            return ids, None
+        local = ids - self.rows.start
+        clamped = local.clamp(0, len(self.rows) - 1)
+        return clamped, (clamped != local).unsqueeze(1)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return _Lookup.apply(self.weight, *self.locate(ids))
+
+
+class _Lookup(torch.autograd.Function):
+    """PyTorch's embedding would make a dense gradient of the whole table for every slice."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, elsewhere: Tensor | None) -> Tensor:
+        ctx.plan = weight, ids, elsewhere
+        rows = F.embedding(ids, weight)
+        return rows if elsewhere is None else rows.masked_fill_(elsewhere, 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        weight, ids, elsewhere = ctx.plan
+        grad = grad if elsewhere is None else grad.masked_fill(elsewhere, 0)
+        weight.grad.index_add_(0, ids, grad.to(weight.grad.dtype))
+        return None, None, None
+
+
+def _bias_of(weight: Piece, sums: tuple[Group, ...]) -> Piece:
+    name = weight.name.removesuffix("weight") + "bias"
+    return replace(weight, name=name, shape=weight.shape[:1], columns=None, std=0.0, sums=sums)

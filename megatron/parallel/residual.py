@@ -1,0 +1,57 @@
+"""How the residual stream lies on the TP group, and the collectives that lead into and out of a sublayer.
+
+Activations are matrices of [tokens, hidden].
+
+    sharding   each rank holds    into a sublayer      out of it
+    none       everything         nothing              all-reduce
+    sequence   some tokens        norm, all-gather     reduce-scatter
+    hidden     some columns       all-gather, norm     reduce-scatter
+
+An all-reduce is a gather and a scatter, so forward's bytes are the same in all three. A sharded stream is gathered
+once more in backward, which is the price of storing only the shard.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+import domino
+from domino import Group, Step
+from domino.linear import Operand
+from domino.slices import cut
+
+
+class Residual:
+    """The stream of one slice."""
+
+    def __init__(self, tp: Group, sharding: str, tokens: int, hidden: int, *, redo_norms: bool) -> None:
+        self._tp, self._redo_norms = tp, redo_norms
+        self.sharded = sharding != "none" and tp.size > 1
+        self._dim = int(sharding == "hidden")
+        self._parts = cut((tokens, hidden)[self._dim], tp.size)
+        self._sizes = [len(part) for part in self._parts]
+        shape = [tokens, hidden]
+        if self.sharded:
+            shape[self._dim] = self._sizes[tp.rank]
+        self.shape = tuple(shape)
+
+    def spread(self, x: Tensor, norm: Callable[[Tensor], Tensor]) -> Step[Operand]:
+        """The norm of the stream, whole on every rank, as the input of column-parallel products."""
+        if not self.sharded:
+            return Operand(x, norm) if self._redo_norms else Operand(norm(x))
+        # A norm needs whole rows. So the columns are gathered first, and backward does both again.
+        shard, before = (x, norm) if self._dim == 1 else (norm(x), None)
+        whole = yield from domino.all_gather(shard, self._tp, self._sizes, self._dim)
+        return Operand(whole, before, shard, partial(self._tp.all_gather, sizes=self._sizes, dim=self._dim))
+
+    def collect(self, partial_sum: Tensor) -> Step[Tensor]:
+        """Sums the output of a row-parallel product over the group, into the stream's layout."""
+        if self.sharded:
+            return domino.reduce_scatter(partial_sum, self._tp, self._sizes, self._dim)
+        return domino.all_reduce(partial_sum, self._tp, overwrite=True)
+
+    def own(self, whole: Tensor) -> Tensor:
+        """This rank's part of a matrix that every rank holds."""
+        part = self._parts[self._tp.rank]
+        return whole.narrow(self._dim, part.start, len(part)) if self.sharded else whole

@@ -1,0 +1,181 @@
+"""All of a rank's weights and gradients, in buckets, and when each bucket moves.
+
+A *unit* is the embedding, a layer or the head; it has one bucket for each pair of groups that its weights use.
+A unit's weights are gathered once for all slices, one unit ahead of their use. Its gradients leave when the last
+slice has left it in backward, behind its weight gradients. These moments are places in the autograd graph, the same
+on every rank, so the order of launches never depends on timing.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from megatron.config.layout import weight_class
+from megatron.parallel.buckets import Bucket, Slot
+from megatron.parallel.initial import initialise
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.shards import Piece, Shard, records_of
+
+_SCATTERS_IN_FLIGHT = 2  # units; each holds a copy of its whole gradients
+
+
+class Store:
+    def __init__(self, units: dict[str, nn.Module], mesh: Mesh, grad_dtype: torch.dtype, seed: int) -> None:
+        self.mesh = mesh
+        self.buckets: list[Bucket] = []
+        self.owned: dict[str, list[Bucket]] = {}  # a tied weight belongs to the first unit that has it
+        self.used: dict[str, list[Bucket]] = {}
+        self._scattering: deque[list[Bucket]] = deque()
+        homes: dict[nn.Parameter, Bucket] = {}
+        for name, unit in units.items():
+            records = records_of(unit, name, mesh.tp)
+            self.owned[name] = []
+            for part in self._partition({p: r for p, r in records.items() if p not in homes}):
+                kind = weight_class(next(iter(part.values()))[0].name)
+                bucket = Bucket(part, mesh.shards[kind], mesh.replicas[kind], mesh.layout.zero_stage, grad_dtype)
+                self.owned[name].append(bucket)
+                homes |= dict.fromkeys(part, bucket)
+            self.used[name] = list(dict.fromkeys(homes[parameter] for parameter in records))
+            self.buckets += self.owned[name]
+
+        for bucket, slot in self.slots():
+            initialise(_shard(bucket, slot, bucket.master), slot.piece, seed)
+        self.master_changed()
+        self._partial_grads = self._find_partial_grads()
+
+    def _partition(self, records: dict[nn.Parameter, tuple[Piece, ...]]) -> list[dict[nn.Parameter, tuple[Piece, ...]]]:
+        parts: dict[object, dict[nn.Parameter, tuple[Piece, ...]]] = {}
+        for parameter, pieces in records.items():
+            kind = weight_class(pieces[0].name)
+            key = self.mesh.shards[kind], self.mesh.replicas[kind], parameter.dtype
+            parts.setdefault(key, {})[parameter] = pieces
+        return list(parts.values())
+
+    def _find_partial_grads(self) -> list[tuple[int, list[Tensor]]]:
+        """For each group over which some gradients are partial sums, its place in the mesh and those gradients."""
+        slots = sorted(self.slots(), key=lambda found: (found[1].piece.name, found[1].rows.start))
+        found = [
+            (index, [slot.owned(bucket.grad_shard) for bucket, slot in slots if group in slot.piece.sums])
+            for index, group in enumerate(self.mesh.groups)
+        ]
+        return [(index, grads) for index, grads in found if grads]
+
+    def slots(self) -> Iterator[tuple[Bucket, Slot]]:
+        """Every piece of which this rank owns some rows."""
+        return ((bucket, slot) for bucket in self.buckets for slot in bucket.slots if slot.rows)
+
+    def shards(self, flat: Callable[[Bucket], Tensor]) -> list[Shard]:
+        """Views of a buffer that each bucket has in the layout of its master weights."""
+        return [_shard(bucket, slot, flat(bucket)) for bucket, slot in self.slots()]
+
+    def master_changed(self) -> None:
+        for bucket in self.buckets:
+            bucket.master_changed()
+
+    def zero_grads(self) -> None:
+        for bucket in self.buckets:
+            bucket.zero_grads()
+
+    def reduce(self, unit: str, final: bool) -> None:
+        while len(self._scattering) >= _SCATTERS_IN_FLIGHT:
+            for bucket in self._scattering.popleft():
+                bucket.settle()
+        for bucket in self.owned[unit]:
+            bucket.reduce(final)
+        self._scattering.append(self.owned[unit])
+
+    def finish_grads(self) -> None:
+        """Completes every sum: over data-parallel ranks first, so that replicas then add the same numbers."""
+        self._scattering.clear()
+        for bucket in self.buckets:
+            bucket.settle()
+        for bucket in self.buckets:
+            bucket.finish()
+        for index, grads in self._partial_grads:
+            total = self.mesh.groups[index].all_reduce(grads[0] if len(grads) == 1 else torch.cat(grads)).wait()
+            if len(grads) > 1:
+                torch._foreach_copy_(grads, total.split([len(grad) for grad in grads]))
+
+
+def _shard(bucket: Bucket, slot: Slot, flat: Tensor) -> Shard:
+    primary = all(group.rank == 0 for group in (bucket.replicas, *slot.piece.sums))
+    return slot.piece.shard(slot.rows, slot.owned(flat), primary)
+
+
+class Tour:
+    """One micro-batch's way through consecutive units, and back.
+
+    The first slice calls `enter` and the last calls `leave`. Backward mirrors that, so a hook on what `leave` saw
+    fires before any of the unit's work, and a hook on what `enter` saw fires after all of it.
+    """
+
+    def __init__(self, store: Store, units: Sequence[str], *, final: bool, turns_back: bool) -> None:
+        """`final`: the step's last micro-batch. `turns_back`: backward follows forward at once."""
+        self._store, self._units, self._final = store, units, final
+        self._kept_from = len(units) - 2 if turns_back else len(units)
+        self._idle = store.mesh.layout.zero_stage == 0 and not final
+        self._unreduced = set(range(len(units)))
+        self._forward_over = False
+
+    def enter(self, index: int, x: Tensor) -> Tensor:
+        if self._idle:
+            return x
+        self._acquire(index)
+        if index + 1 in self._unreduced:
+            self._request(index + 1)
+        if torch.is_grad_enabled() and x.requires_grad:
+            x = x.view_as(x) if x.is_leaf else x  # a leaf's hook would not wait for the unit's earliest nodes
+            x.register_hook(lambda _: self._done(index))
+        return x
+
+    def leave(self, index: int, x: Tensor) -> None:
+        if self._idle:
+            return
+        recorded = torch.is_grad_enabled() and x.requires_grad
+        if recorded:
+            x.register_hook(lambda _: self._begin(index))
+        if not (recorded and (self._forward_over or index >= self._kept_from)):
+            self._release(index)
+
+    def turn_back(self) -> None:
+        """Backward starts. A unit that runs forward from now on is being recomputed, and keeps its weights."""
+        self._forward_over = True
+
+    def finish(self) -> None:
+        """Backward has ended. Launches what is left, such as the embedding's gradients."""
+        if not self._idle:
+            for index in sorted(self._unreduced, reverse=True):
+                self._done(index)
+        self._store.mesh.link.flush()
+
+    def _begin(self, index: int) -> None:
+        for bucket in self._store.used[self._units[index]]:
+            bucket.open_grads()
+        if self._reads_weights_in_backward(index):
+            self._acquire(index)
+        if index > 0 and self._reads_weights_in_backward(index - 1):
+            self._request(index - 1)
+
+    def _done(self, index: int) -> None:
+        self._unreduced.remove(index)
+        self._release(index)
+        self._store.mesh.link.put_off(partial(self._store.reduce, self._units[index], self._final))
+
+    def _reads_weights_in_backward(self, index: int) -> bool:
+        return self._units[index] != "embedding"
+
+    def _request(self, index: int) -> None:
+        for bucket in self._store.used[self._units[index]]:
+            bucket.request(index)
+
+    def _acquire(self, index: int) -> None:
+        self._request(index)
+        for bucket in self._store.used[self._units[index]]:
+            bucket.acquire(index)
+
+    def _release(self, index: int) -> None:
+        for bucket in self._store.used[self._units[index]]:
+            bucket.release(index)

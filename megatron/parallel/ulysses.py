@@ -1,0 +1,52 @@
+"""Ulysses: ranks hold parts of a slice's tokens, and trade them for heads around attention.
+
+Going in, one all-to-all carries queries, keys and values: each rank gets all tokens of its query heads and of the
+key-value heads that they read. A key-value head that several ranks read is sent to each. Coming out, one carries the
+attention's output back. Head and token counts may be uneven or zero, and no padding is sent.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import domino
+from domino import Group, Step
+from domino.group import side_by_side
+from megatron.config.layout import kv_heads_of, share
+
+
+class Ulysses:
+    def __init__(self, cp: Group, heads: range, queries_per_kv: int, width: int, device: torch.device) -> None:
+        """`heads` are the query heads of this rank's projection, counted over the whole model."""
+        self._cp, self._width = cp, width
+        kv_heads = kv_heads_of(heads, queries_per_kv)
+        order: list[int] = []
+        self._queries, self._all = [], []
+        for rank in range(cp.size):
+            part = share(len(heads), cp.size, rank)
+            theirs = heads[part.start : part.stop]
+            keys = [len(heads) + head - kv_heads.start for head in kv_heads_of(theirs, queries_per_kv)]
+            order += [*part, *keys, *(key + len(kv_heads) for key in keys)]
+            self._queries.append(len(part))
+            self._all.append(len(part) + 2 * len(keys))
+            if rank == cp.rank:
+                self.heads = theirs
+        self._order = torch.tensor(order, device=device)
+
+    def to_heads(self, qkv: Tensor, tokens: Sequence[int]) -> Step[Tensor]:
+        """[own tokens, all heads, width] to [all tokens, own heads, width]. `tokens` has every rank's count."""
+        own, width = self._all[self._cp.rank], self._width
+        send = [heads * len(qkv) * width for heads in self._all]
+        widths = [count * width for count in tokens]
+        by_head = qkv.transpose(0, 1).index_select(0, self._order).reshape(-1)
+        arriving = domino.all_to_all(by_head, self._cp, send, [own * each for each in widths])
+        del qkv, by_head
+        return side_by_side((yield from arriving), own, widths).view(own, sum(tokens), width).transpose(0, 1)
+
+    def to_tokens(self, out: Tensor, tokens: Sequence[int]) -> Step[Tensor]:
+        """[all tokens, own heads x width] to [own tokens, all heads x width]."""
+        own, widths = tokens[self._cp.rank], [heads * self._width for heads in self._queries]
+        send = [count * out.shape[1] for count in tokens]
+        received = yield from domino.all_to_all(out.reshape(-1), self._cp, send, [own * each for each in widths])
+        return side_by_side(received, own, widths)
