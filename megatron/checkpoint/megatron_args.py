@@ -118,7 +118,7 @@ def _counters(optimizer: Any, iteration: int) -> dict[str, Any]:
     if scaler := next(_values(optimizer, ("grad_scaler",)), None):
         counters["loss_scale"] = {
             "scale": _number(scaler["scale"]),
-            "good": scaler["growth_tracker"],
+            "good_steps": scaler["growth_tracker"],
             "tolerance": scaler["hysteresis_tracker"],
         }
     return counters

@@ -34,8 +34,8 @@ class Checkpoints:
         self._resumed = origin.source if origin.resuming else None
         self.config = origin.config
         self.notices = [*origin.notices, *self._idle_flags()]
-        self.run_id = ""
-        self.saved_data = self._resumed.data if self._resumed else None
+        self.run_id = (self._resumed and self._resumed.run_id) or uuid.uuid4().hex  # `restore` makes it rank 0's
+        self.data = self._resumed.data if self._resumed else None
         self.progress = copy.deepcopy(self._resumed.progress) if self._resumed else None
         if self.progress and self._flags.no_load_optim:
             self.progress["schedule_samples"] = 0
@@ -78,8 +78,7 @@ class Checkpoints:
         if source is None and flags.save is None:
             return None
         self._peers = peers = Peers(backend_timeout(self.config))
-        inherited = self._resumed.run_id if self._resumed else None
-        self.run_id = peers.together(lambda: None, lambda _: inherited or uuid.uuid4().hex)
+        self.run_id = peers.together(lambda: None, lambda _: self.run_id)
         if flags.save is not None:
             iteration = self.progress["iteration"] if self.progress else 0
             folder = SaveFolder(flags.save, self.run_id, self._resumed.path if self._resumed else None, iteration)
