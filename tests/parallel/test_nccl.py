@@ -1,0 +1,41 @@
+from types import SimpleNamespace
+
+import pytest
+import torch.distributed as dist
+
+from megatron.config.parallel import ParallelConfig
+from megatron.errors import UserError
+from megatron.parallel.nccl import nccl_options
+
+
+def read(tmp_path, content, **flags):
+    path = tmp_path / "nccl.yaml"
+    path.write_bytes(content)
+    return nccl_options(ParallelConfig(nccl_communicator_config_path=str(path), **flags))
+
+
+def test_megatrons_group_names_reach_our_groups(tmp_path, monkeypatch):
+    def options(is_high_priority_stream):
+        return SimpleNamespace(high=is_high_priority_stream, config=SimpleNamespace())
+
+    monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", SimpleNamespace(Options=options), raising=False)
+    content = b"\xef\xbb\xbftp:\r\n  max_ctas: 8\r\n\r\ndp:\r\n  min_ctas: 2\r\n"
+    of = read(tmp_path, content, high_priority_stream_groups=("tp",))
+    assert (of("tp").high, vars(of("tp").config)) == (True, {"max_ctas": 8})
+    assert (of("dense_shards").high, vars(of("dense_shards").config)) == (False, {"min_ctas": 2})
+    assert of("pp_0_to_1") is None
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"tp: [", "cannot be read as YAML"),
+        (b"- tp", "must map group names"),
+        (b"tp: {max_cta: 8}", "max_ctas"),
+        (b"tp: {max_ctas: many}", "max_ctas: many"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
+    with pytest.raises(UserError, match=cause):
+        read(tmp_path, content)
