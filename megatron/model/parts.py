@@ -9,7 +9,7 @@ from torch import Tensor
 from domino import Group
 from megatron.config import Config
 from megatron.config.layout import share
-from megatron.model.kernels import choose_kernels
+from megatron.model.kernels import choose_kernels, compute_dtype
 from megatron.model.rope import Rope
 from megatron.model.shapes import logical_shapes
 from megatron.parallel.mesh import Mesh
@@ -20,8 +20,7 @@ class Parts:
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.model, self.mesh = config, config.model, mesh
         compute, parallel, layout = config.compute, config.parallel, mesh.layout
-        chosen = {torch.bfloat16: compute.bf16, torch.float16: compute.fp16, torch.float64: compute.fp64}
-        self.dtype = next((dtype for dtype, given in chosen.items() if given), torch.float32)
+        self.dtype = compute_dtype(config)
         self.wide_dtype = torch.promote_types(self.dtype, torch.float32)
         self.stream_dtype = self.wide_dtype if compute.fp32_residual_connection else self.dtype
         self.kernels = choose_kernels(config, mesh.device)

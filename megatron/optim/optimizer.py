@@ -4,6 +4,7 @@
 the layout of its bucket's shard, so the same shard records describe weights and optimizer state.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -34,8 +35,9 @@ class _Tensors:
 
 
 class Optimizer:
-    def __init__(self, config: OptimizerConfig, store: Store) -> None:
-        self._config, self._store = config, store
+    def __init__(self, config: OptimizerConfig, store: Store, adamw: Callable[..., None]) -> None:
+        """`adamw` has the signature of `torch._fused_adamw_`."""
+        self._config, self._store, self._adamw = config, store, adamw
         self.steps = 0  # successful updates
         names = ("exp_avg", "exp_avg_sq") if config.optimizer == "adam" else ("momentum",)
         self._moments = {name: {bucket: torch.zeros_like(bucket.master) for bucket in store.buckets} for name in names}
@@ -61,7 +63,7 @@ class Optimizer:
             grads = [grad.to(weight.dtype) for grad, weight in zip(tensors.grads, tensors.weights)]
             moments = [list(kind) for kind in zip(*tensors.moments)]
             if config.optimizer == "adam":
-                torch._fused_adamw_(
+                self._adamw(
                     tensors.weights,
                     grads,
                     moments[0],

@@ -49,7 +49,7 @@ class Engine:
         self.model = GPT(parts, recipe or Recipe())
         grad_dtype = torch.bfloat16 if config.compute.main_grads_dtype == "bf16" else parts.wide_dtype
         self.store = Store(self.model.units, mesh, grad_dtype, config.run.seed)
-        self.optimizer = Optimizer(config.optimizer, self.store)
+        self.optimizer = Optimizer(config.optimizer, self.store, parts.kernels.adamw)
         self.loss_scale = LossScale(config.optimizer, config.compute.fp16)
         self.split: tuple[SplitDim, int] = self._first_split()
         mesh.link.defer, mesh.link.timed = parts.communicates, True
