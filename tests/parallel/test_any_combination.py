@@ -1,0 +1,167 @@
+"""Random models on random layouts of up to 8 ranks: each is refused at start-up, or exact and free of deadlock.
+
+MEGATRON_DRAWS=300 pytest tests/parallel/test_any_combination.py -rs
+
+A draw's number is its seed, so `-k 'test_draw[17]'` repeats it. Refused draws are skipped, with the reason.
+"""
+
+import itertools
+import math
+import os
+import random
+
+import pytest
+
+from megatron.errors import UserError
+from megatron.tools.selfcheck.compare import DOCUMENTS, Case, run_engine
+from tests.parallel.exact import CP, EP, PP, TP, assert_match, heads
+from tests.parallel.replay import Operation, replay
+
+DRAWS = int(os.environ.get("MEGATRON_DRAWS", 12))
+MESHES = [sizes for sizes in itertools.product(range(1, 9), repeat=4) if math.prod(sizes) <= 8]
+
+
+def draw(seed):
+    rng = random.Random(seed)
+
+    def one(*choices):
+        return rng.choice(choices)
+
+    def maybe(flags, chance=0.25):
+        return flags if rng.random() < chance else ""
+
+    # Axes of 2 and 3 are where combinations meet, so they are drawn more often than one long axis.
+    ((tp, cp, pp, dp),) = rng.choices(MESHES, [1 / max(sizes) ** 2 for sizes in MESHES])
+    kv, zero = one(1, 2, 3, 4), one(0, 0, 1, 2, 3, 3)
+    chunks = one(1, 1, 2) if pp > 1 else 1
+    flags = [
+        f"{TP} {tp} {CP} {cp} {PP} {pp} --zero-stage {zero}",
+        f"--num-layers {pp * chunks + one(0, 1, 2)} --hidden-size {one(12, 17)} {heads(kv * one(1, 2, 3), kv)}",
+        f"--seq-length {one(3, 8, 11)} --micro-batch-size {one(1, 2, 2, 3, 3)} --ffn-hidden-size {one(8, 13)}",
+        f"--position-embedding-type {one('rope', 'rope', 'learned_absolute', 'none')}",
+        f"--normalization {one('LayerNorm', 'RMSNorm')} {one('', '--swiglu', '--squared-relu')}",
+        one("", "--disable-bias-linear", "--disable-bias-linear --add-qkv-bias"),
+        maybe("--untie-embeddings-and-output-weights", 0.5),
+        maybe("--qk-layernorm"),
+        maybe("--no-fused-qkv"),
+        maybe("--clip-qkv 1"),
+        maybe("--window-size 3,0"),
+        maybe(DOCUMENTS, 0.4),
+        maybe("--apply-layernorm-1p", 0.15),
+        maybe("--apply-residual-connection-post-layernorm", 0.15),
+        maybe("--calculate-per-token-loss"),
+        maybe("--logits-chunk-size 100"),
+        maybe("--optimizer sgd"),
+        f"--input-split-dim {one('none', 'batch', 'batch', 'seq', 'seq')} --input-split-count {one(2, 2, 3, 4)}",
+        maybe(f"--weight-split-count {one(2, 3)}"),
+        f"--activation-sharding {one('none', 'sequence', 'hidden')}",
+        one(
+            "",
+            "--recompute-granularity selective",
+            f"--recompute-granularity full --recompute-method uniform --recompute-num-layers {one(1, 2)}",
+            f"--recompute-granularity full --recompute-method block --recompute-num-layers {one(1, 2)}",
+        ),
+    ]
+    if chunks > 1:
+        flags.append(f"--num-virtual-stages-per-pipeline-rank {chunks}")
+    if pp > 1:
+        flags.append(maybe(f"--decoder-{one('first', 'last')}-pipeline-num-layers {one(1, 2)}"))
+    ep = 1
+    if rng.random() < 0.5:
+        ep = one(*divisors(dp), dp)
+        flags += [
+            f"--num-experts {one(3, 4, 5)} {EP} {ep} --moe-layer-freq {one(1, 1, 2)} --moe-aux-loss-coeff 0.1",
+            f"--moe-router-load-balancing-type {one('aux_loss', 'seq_aux_loss')}",
+            one(
+                "",
+                "--moe-router-pre-softmax --moe-router-topk 1",
+                "--moe-router-score-function sigmoid",
+                "--moe-router-score-function sigmoid --moe-router-enable-expert-bias",
+            ),
+            maybe("--moe-z-loss-coeff 0.05"),
+            maybe("--moe-expert-capacity-factor 0.8"),
+            maybe("--moe-shared-expert-intermediate-size 9"),
+        ]
+    if zero:
+        flags.append(maybe(f"--fsdp-size {one(*divisors(dp * cp // ep))}", 0.5))
+    if zero == 3:
+        flags.append(maybe(f"--attention-weight-sharding {one('ep', 'fsdp', 'both', 'none')}", 0.5))
+    return Case(tp * cp * pp * dp, " ".join(flags), steps=1, micro_batches=one(1, 2, 3, 4), seed=seed)
+
+
+def divisors(number):
+    return [each for each in range(1, number + 1) if number % each == 0]
+
+
+def run_and_log(case, mesh):
+    log = []
+
+    def note(event, launch):
+        if event != "launch":
+            return
+        kind, ranks = launch.kind, launch.ranks
+        if kind in ("send", "receive"):
+            (peer,) = set(ranks) - {mesh.rank}
+            kind, ranks = "send", (mesh.rank, peer) if kind == "send" else (peer, mesh.rank)
+        log.append([Operation(launch.group, kind, ranks)])
+
+    mesh.link.observers.append(note)
+    return run_engine(case, mesh), log, mesh.link.unfinished
+
+
+@pytest.mark.parametrize("seed", range(DRAWS))
+def test_draw(pool, seed):
+    case = draw(seed)
+    try:
+        _ = case.config
+    except UserError as refusal:
+        pytest.skip(f"refused: {str(refusal).splitlines()[0]}")
+    outcomes, logs, unfinished = zip(*pool.run(run_and_log, case))
+    assert_match(case, outcomes)
+    assert unfinished == (0,) * case.world
+    assert all(logs) or case.world == 1
+    replay(logs)
+
+
+def test_most_draws_are_accepted():
+    """Or the test above could pass by skipping."""
+    refused = 0
+    for seed in range(50):
+        try:
+            _ = draw(seed).config
+        except UserError:
+            refused += 1
+    assert refused < 20
+
+
+A, B = (Operation(group, "all_reduce", (0, 1)) for group in "ab")
+THERE, BACK = Operation("pp", "send", (0, 1)), Operation("pp", "send", (1, 0))
+
+
+@pytest.mark.parametrize(
+    "logs",
+    [
+        pytest.param([[[A], [B]], [[B], [A]]], id="two groups in opposite orders"),
+        pytest.param([[[THERE], [BACK]], [[BACK], [THERE]]], id="both send, then both receive"),
+        pytest.param([[[A], [A]], [[A]]], id="one rank launches one more"),
+        pytest.param([[[A]], [[A._replace(kind="all_gather")]]], id="different collectives meet"),
+    ],
+)
+def test_the_replay_catches_a_deadlock(logs):
+    with pytest.raises(AssertionError, match="deadlock"):
+        replay(logs)
+
+
+def test_the_replay_lets_opposing_transfers_pass_in_one_batch():
+    replay([[[A], [THERE, BACK], [B]], [[A], [BACK, THERE], [B]]])
+
+
+def test_the_replay_catches_two_swapped_launches_in_a_real_log(pool):
+    logs = [log for _, log, _ in pool.run(run_and_log, Case(4, f"{TP} 2 {PP} 2"))]
+    replay(logs)
+    first = logs[0]
+    index = next(i for i in range(len(first)) if first[i][0].kind == "send" and first[i + 1][0].kind != "send")
+    receive = next(i for i in range(index + 1, len(first)) if first[i][0].ranks == first[index][0].ranks[::-1])
+    first[index], first[receive] = first[receive], first[index]  # waits for a gradient before sending the activations
+    with pytest.raises(AssertionError, match="deadlock"):
+        replay(logs)
