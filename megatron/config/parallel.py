@@ -91,7 +91,7 @@ class ComputeConfig:
     fp8_format: Literal["e4m3", "hybrid"] | None = flag(None, "FP8 products in the layers' linears.")
     no_fused_qkv: bool = flag(False, "Separate query, key and value projections.")
     attention_backend: AttentionBackend = flag(
-        "auto", "Preferred attention kernel on GPUs. fused is cudnn; unfused and local are efficient."
+        "auto", "Preferred attention kernel on GPUs. fused is cudnn; unfused and local are plain products."
     )
     logits_chunk_size: int = flag(
         2**26, "Most logits that a slice holds at once; past it they are recomputed.", least=1
@@ -102,8 +102,17 @@ class ComputeConfig:
     deterministic_mode: bool = flag(False, "Repeatable results on GPUs, at some cost in speed.")
 
     def problems(self) -> list[str]:
+        found = []
         if self.bf16 + self.fp16 + self.fp64 > 1:
-            return ["--bf16, --fp16 and --fp64 each set the precision; keep one."]
-        if self.fp64 and (self.fp8_format or self.main_grads_dtype == "bf16"):
-            return ["--fp64 is for exact comparisons; drop it, or --fp8-format and --main-grads-dtype bf16."]
-        return []
+            found.append("--bf16, --fp16 and --fp64 each set the precision; keep one.")
+        if self.use_transformer_engine and self.use_apex:
+            found.append("--use-transformer-engine and --use-apex replace the same kernels; keep one.")
+        inexact = {
+            "--fp8-format": self.fp8_format,
+            "--main-grads-dtype bf16": self.main_grads_dtype == "bf16",
+            "--use-transformer-engine": self.use_transformer_engine,
+            "--use-apex": self.use_apex,
+        }
+        return found + [
+            f"{name} has no float64 form; drop it or --fp64." for name in inexact if inexact[name] and self.fp64
+        ]

@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from megatron.config import fit
+from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.deepspeed import DeepSpeedFile, read_deepspeed
 from megatron.config.flag import flags_of
 from megatron.config.help import exit_if_help_is_asked
@@ -41,7 +42,7 @@ def parse(argv: Sequence[str] | None = None, world_size: int = 1) -> Config:
         world_size = max(values.get("world_size", world_size), 1)
     unused = _fold(reading, world_size)
 
-    from_checkpoint = _checkpoint_supplies_model(reading)
+    from_checkpoint = reading.build(CheckpointConfig).supplies_model
     for section in SECTIONS.values():
         if not (from_checkpoint and section in (ModelConfig, MoEConfig)):
             reading.check(section)
@@ -117,16 +118,6 @@ def _fold(reading: Reading, world_size: int) -> Unused:
         reading.problems += fold(values, Spellings(), [(source, {"global_batch_size": batch})])
     flags = tuple((each, tuple(words)) for each, words in reading.foreign)
     return Unused(flags, tuple(file.unused), path if assumed else None)
-
-
-def _checkpoint_supplies_model(reading: Reading) -> bool:
-    sources = [reading.values[name] for name in ("load", "pretrained_checkpoint") if name in reading.values]
-    if not sources:
-        return False
-    # A model's name on the Hub looks like a folder that is not there yet; only the absence of a shape tells them apart.
-    no_shape = not {"num_layers", "hidden_size", "num_attention_heads"} & (reading.values.keys() | reading.broken)
-    hugging_face = any(os.path.isfile(os.path.join(source, "config.json")) for source in sources)
-    return no_shape or hugging_face or "use_checkpoint_args" in reading.values
 
 
 def _layout_problems(config: Config) -> list[str]:

@@ -119,7 +119,7 @@ def test_any_command_line_gives_a_valid_job_or_a_user_error(extra, world):
         assert "--" in str(error)
     else:
         assert isinstance(config.notices, tuple)
-        assert config.checkpoint.use_checkpoint_args or validate(config) == config
+        assert config.checkpoint.supplies_model or validate(config) == config
 
 
 def test_a_checkpoint_may_supply_the_model(tmp_path):
@@ -127,7 +127,7 @@ def test_a_checkpoint_may_supply_the_model(tmp_path):
     words = without(SMALL.split(), *("--" + name.replace("_", "-") for name in shape))
     with pytest.raises(UserError, match="Missing --num-layers, --hidden-size"):
         parse(words)
-    config = parse([*words, "--load", str(tmp_path), "--tensor-model-parallel-size", "4"], 4)
+    config = parse([*words, "--load", str(tmp_path), "--use-checkpoint-args", "--tensor-model-parallel-size", "4"], 4)
     with pytest.raises(UserError, match="no checkpoint supplies them"):
         validate(config)
     with pytest.raises(UserError, match="above --num-attention-heads 2"):

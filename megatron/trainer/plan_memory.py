@@ -1,0 +1,155 @@
+"""An estimate of a step's peak memory, from what each module stores for backward.
+
+Memory peaks at one of two moments: early in backward, when a micro-batch's activations are all stored, or at its
+end, when the last units' gradients leave. The estimate counts tensors only: not an allocator's slack, CUDA's context
+or NCCL's buffers. GPUs and CPUs differ in what a norm and a dropout store, and in how a scatter is done.
+"""
+
+from dataclasses import dataclass
+
+from megatron.trainer.plan_rank import RankPlan
+from megatron.trainer.plan_state import State
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes at the peak."""
+
+    state: State
+    activations: float  # stored for backward, and the working tensors of one unit
+    buffers: float  # whole weights and gradients of the units that are in use or in flight
+
+    @property
+    def peak(self) -> float:
+        return self.state.total + self.activations + self.buffers
+
+
+def memory(rank: RankPlan, *, gpu: bool = True) -> Memory:
+    sizes, state = _Activations(rank, gpu), rank.state
+    return max((Memory(state, *moment) for moment in _moments(rank, sizes, gpu)), key=lambda each: each.peak)
+
+
+def _moments(rank: RankPlan, sizes: "_Activations", gpu: bool) -> list[tuple[float, float]]:
+    layout = rank.layout
+    recomputed = {layer for group in rank.recomputed for layer in group}
+    layers = [sizes.layer[rank.kind(layer)] for stage in rank.stages for layer in stage if layer not in recomputed]
+    stored = sum(layers) + len(rank.recomputed) * rank.stream_bytes + rank.first * sizes.mask
+    stored += (layout.chunks - rank.last) * rank.stream_bytes  # each stage's output
+    behind = layout.pp - 1 - rank.pp_rank
+    ahead = behind if layout.chunks == 1 else 2 * behind + (layout.chunks - 1) * layout.pp
+    chunks_open = min(ahead + 1, rank.microbatches * layout.chunks)
+    held = stored * chunks_open / layout.chunks + 2 * (layout.pp > 1) * rank.stream_bytes
+    rerun = max((sum(sizes.layer[rank.kind(layer)] for layer in group) for group in rank.recomputed), default=0)
+
+    order = rank.order[::-1]
+    body = order[rank.last :]
+    working = max(sizes.working(kind) for kind in sizes.layer if rank.units[kind])
+    moments = [(held + rerun + working, _buffers(rank, order[: rank.last + 1], body[1:2], gpu))]
+    if rank.last:
+        moments.append((held + sizes.head(), _buffers(rank, order[:1], body[:1], gpu)))
+    # Further into backward, each layer's activations have gone and more gradients are in flight.
+    each = stored / max(len(body) - rank.first, 1)
+    for done in {min(3, len(body) - 1), len(body) - 1}:
+        left = max(held - (done + 1) * each, 0) + (rerun + working if body[done] != "embedding" else 0)
+        moments.append((left, _buffers(rank, order[: rank.last + done + 1], body[done + 1 : done + 2], gpu, True)))
+    return moments
+
+
+def _buffers(rank: RankPlan, reached: list[str], upcoming: list[str], gpu: bool, leaving: bool = False) -> float:
+    """While backward is in the last unit of `reached`; with `leaving`, as that unit's gradients leave."""
+    widths, units = rank.holding.widths, rank.holding.units
+    tied_open = rank.config.model.tied and rank.layout.pp == 1 and reached[-1] != "embedding"
+
+    def whole(names: list[str], stage: int) -> int:
+        return sum(bucket.whole for name in names for bucket in units[name] if bucket.stage >= stage)
+
+    in_use = reached[-1:] + ["embedding"] * tied_open
+    in_flight = reached[-2:] if leaving else reached[-3:-1]
+    scatter = sum(
+        bucket.whole + (bucket.shard if gpu else bucket.whole)
+        for name in in_flight
+        for bucket in units[name]
+        if bucket.stage
+    )
+    reading = [name for name in reached[-1:] + upcoming if name != "embedding"]
+    reading += ["embedding"] * (tied_open and reached[-1] == "head")
+    return (whole(in_use, 2) + scatter) * widths.gradient + whole(reading, 3) * widths.weight
+
+
+class _Activations:
+    """Bytes for one micro-batch on one rank."""
+
+    def __init__(self, rank: RankPlan, gpu: bool) -> None:
+        self._rank, self._gpu, self._model, self._moe = rank, gpu, rank.config.model, rank.config.moe
+        self._column = rank.tokens * rank.holding.widths.weight  # one number for each token
+        self._whole = self._model.hidden_size * self._column
+        self._share = 1 if rank.sharding == "none" else 1 / rank.layout.tp
+        self._selective = rank.config.parallel.recompute_granularity == "selective"
+        self.mask = 0.0
+        if self._model.hidden_dropout:
+            self.mask = self._share * (rank.tokens * self._model.hidden_size if gpu else self._whole)
+        shared = self._input() + self._attention() + 2 * self.mask
+        self.layer = {
+            "dense layer": shared + self._input() + self._mlp(self._model.mlp_width),
+            "expert layer": shared + self._input(plain=True) + self._experts(),
+        }
+
+    def head(self) -> float:
+        """What the head stores, and its logits' gradient."""
+        rank, widths = self._rank, self._rank.holding.widths
+        row = rank.holding.part(self._model.vocab_size)
+        widened = widths.master + (widths.weight if widths.weight < widths.master else 0)
+        if rank.chunked_logits:
+            return self._input(plain=True) + self._whole + rank.logit_rows * row * (widths.weight + widened)
+        return self._input() + row * (self._column + rank.tokens / rank.slices * widened)
+
+    def working(self, kind: str) -> float:
+        """Gradients of the MLP's activations, and of the residual stream."""
+        moe, model = self._moe, self._model
+        width, copies = model.mlp_width, 1
+        if kind == "expert layer":
+            width, copies = moe.moe_ffn_hidden_size or width, moe.moe_router_topk
+        wide = (2 if model.swiglu else 1) + self._selective * (3 if model.swiglu else 1)
+        return copies * (self._rank.holding.part(width) * wide * self._column / self._rank.slices + self._whole)
+
+    def _norm(self, width: float) -> float:
+        """Besides its input. A CPU's RMSNorm is several operators, in at least fp32."""
+        widths = self._rank.holding.widths
+        if self._gpu or self._model.normalization != "RMSNorm":
+            return 0
+        return width * self._rank.tokens * (2 * widths.master - widths.stream)
+
+    def _input(self, *, plain: bool = False) -> float:
+        """A sublayer's input and its norm. `plain`: the whole normed input is stored, not made again in backward."""
+        sharding, stream = self._rank.sharding, self._rank.stream_bytes
+        if sharding == "sequence":
+            return (
+                stream + self._share * self._norm(self._model.hidden_size) + self._whole * (1 if plain else self._share)
+            )
+        if not plain and (sharding == "hidden" or self._selective):
+            return stream
+        return stream / self._share + self._norm(self._model.hidden_size) + self._whole
+
+    def _attention(self) -> float:
+        model, holding, cp = self._model, self._rank.holding, self._rank.layout.cp
+        queries, keys = (count * cp * model.head_width for count in holding.ulysses_heads[0])
+        stored = (2 * queries + 2 * keys) * self._column
+        if cp > 1:
+            stored += len(holding.heads) * model.head_width * self._column
+        if model.qk_layernorm:
+            stored += (queries + 2 * keys) * self._column + self._norm(queries + keys)
+        if model.clip_qkv:
+            stored += (len(holding.heads) + 2 * len(holding.kv_heads)) * model.head_width * self._column
+        return stored
+
+    def _mlp(self, width: int) -> float:
+        tensors = (2 if self._model.swiglu else 1) * (1 if self._selective else 2)
+        return tensors * self._rank.holding.part(width) * self._column
+
+    def _experts(self) -> float:
+        """A routed token is stored on the way in, and on the way out at each change of order."""
+        moe = self._moe
+        copies = 3 + (self._rank.layout.ep > 1)
+        routed = copies * self._whole + self._mlp(moe.moe_ffn_hidden_size or self._model.mlp_width)
+        router = 3 * (moe.num_experts or 0) * self._rank.tokens * self._rank.holding.widths.master
+        return moe.moe_router_topk * routed + router + self._mlp(moe.moe_shared_expert_intermediate_size or 0)
