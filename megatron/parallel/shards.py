@@ -78,7 +78,7 @@ def records_of(unit: nn.Module, prefix: str, replicas: Group) -> dict[nn.Paramet
         p: r for module in unit.modules() if isinstance(module, ShardedModule) for p, r in module.records.items()
     }
     for name, parameter in unit.named_parameters(prefix):
-        if parameter not in records:
+        if parameter not in records and parameter.requires_grad:
             values = torch.atleast_1d(parameter.detach())
             records[parameter] = (Piece(name, tuple(values.shape), range(len(values)), fill=values, sums=(replicas,)),)
     return records
