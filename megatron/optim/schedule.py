@@ -86,7 +86,7 @@ class Timetable:
         untruncated = run.train_iters or self._batches_within(0, self.train_samples)  # --train-tokens changes no order
         evaluations = 1 + (untruncated // run.eval_interval if run.eval_interval else 0)
         each = run.eval_iters * self.eval_batch
-        return self.train_samples, evaluations * each, each
+        return 0 if run.skip_train else self.train_samples, evaluations * each, each
 
     def _stage(self, consumed: int) -> int:
         """How many times the batch size has changed. It never falls as `consumed` grows."""

@@ -1,0 +1,166 @@
+"""The training loop. Each concern has a module of its own; this one says in what order they get their turn."""
+
+import resource
+import sys
+import time
+from contextlib import ExitStack, closing
+from itertools import chain
+
+import torch
+
+from megatron.data.loader import Loader
+from megatron.optim.optimizer import Rates
+from megatron.trainer import nonfinite, norms
+from megatron.trainer.engine import StepResult
+from megatron.trainer.exits import REASONS, Alarm, Exits, Order
+from megatron.trainer.job import Job
+from megatron.trainer.logs import Logs
+from megatron.trainer.profiling import Collector, Profiler
+from megatron.trainer.records import Evaluation
+from megatron.trainer.replicas import check_replicas
+from megatron.trainer.roll import Vitals
+from megatron.trainer.tuning import OverlapTrace, choose_split
+
+
+class Loop:
+    def __init__(self, job: Job, alarm: Alarm, cleanup: ExitStack) -> None:
+        self.job, self.config, self.progress, self.alarm = job, job.config, job.progress, alarm
+        # The last rank logs, and decides for all when to stop.
+        self.logs = cleanup.enter_context(closing(Logs(job))) if job.roll.leads else None
+        self.exits = Exits(job.config, alarm.started) if job.roll.leads else None
+        self.profiler = cleanup.enter_context(closing(Profiler(job.config, job.mesh.rank, job.mesh.device)))
+        self.collector = cleanup.enter_context(closing(Collector(job.config.run)))
+        self.trace = OverlapTrace(job.config.logging.overlap_trace, job.mesh)
+        self.to_skip = frozenset(job.config.run.iterations_to_skip)
+        self.clock = time.perf_counter()  # when the current iteration began
+        self.step_s = self.evaluation_s = 0.0  # how long the last of each took
+
+    def run(self) -> None:
+        job, progress, run = self.job, self.progress, self.config.run
+        first, order = progress.iteration, Order.GO_ON
+        if self.config.parallel.input_split_dim == "auto" and first < job.last_iteration:
+            progress.split = choose_split(self.config, job.mesh, job.engine, job.next_batches(), progress.split)
+        if run.eval_at_start:
+            self.validate(advance=False)  # so that restarts leave later evaluations as they would have been
+        self.clock = time.perf_counter()
+        while progress.iteration < job.last_iteration and not order.stops:
+            signalled = self.iterate()
+            if self.evaluates_at(progress.iteration):
+                self.validate()
+            order = self.agree(signalled)
+            self.keep(order)
+        self.profiler.close()
+        if not order.stops:
+            self.validate(final=True)
+            self.evaluate("test", "", job.data.test, 0, final=True)
+        job.checkpoints.finish()
+
+    def iterate(self) -> bool:
+        """One iteration. On the last rank, returns whether any rank has had the exit signal."""
+        job, progress = self.job, self.progress
+        iteration, batch = progress.iteration + 1, job.timetable.batch_size(progress.consumed_train_samples)
+        self.profiler.before(iteration)
+        result, data_s, step_s = (None, 0.0, 0.0) if iteration in self.to_skip else self.step(iteration)
+        progress.iteration = iteration
+        progress.consumed_train_samples += batch
+        progress.schedule_samples += batch if result and not result.skipped else 0
+
+        job.monitor.at(iteration, "logging")
+        self.collector.after(iteration)
+        figures = norms.measure(self.config.logging, job.engine, job.roll) if result else {}
+        exposed_s = result.exposed_comm_s if result else 0.0
+        own = Vitals(
+            job.mesh.place["pp"], self.alarm.signalled, data_s, step_s - exposed_s, exposed_s, self.peak_memory()
+        )
+        ranks = job.roll.call(own)
+        began, self.clock = self.clock, time.perf_counter()
+        self.step_s = self.clock - began
+        if self.logs and result:
+            self.logs.step(result, batch, self.step_s, ranks, **figures)
+        elif self.logs:
+            self.logs.note(f"iteration {iteration} is passed over, as --iterations-to-skip asks")
+        return any(vitals.signalled for vitals in ranks)
+
+    def step(self, iteration: int) -> tuple[StepResult, float, float]:
+        """The update, with the seconds spent waiting for its data and making it."""
+        job, schedule, samples = self.job, self.job.schedule, self.progress.schedule_samples
+        job.monitor.at(iteration, "reading data")
+        start = time.perf_counter()
+        batches = job.next_batches()
+        read = time.perf_counter()
+        job.monitor.at(iteration, "training")
+        rates = Rates(schedule.learning_rate(samples), schedule.decoupled_rate(samples), schedule.weight_decay(samples))
+        with self.trace.step(iteration):
+            result = job.engine.step(batches, iteration, rates)
+            done = time.perf_counter()
+        if nonfinite.is_fatal(result, self.config):
+            job.checkpoints.finish()
+            raise nonfinite.explain(job, batches, iteration, result)
+        return result, read - start, done - read
+
+    def agree(self, signalled: bool) -> Order:
+        """What follows this iteration, as the last rank sees it."""
+        order, iteration = Order.GO_ON, self.progress.iteration
+        if self.exits and iteration < self.job.last_iteration:
+            evaluation_s = self.evaluation_s or self.step_s * self.config.run.eval_iters / 3  # forward is a third
+            next_s = self.step_s + (evaluation_s if self.evaluates_at(iteration + 1) else 0)
+            order = self.exits.order(iteration, signalled, next_s, self.job.save_seconds, time.time())
+        return Order(self.job.roll.announce(order))
+
+    def keep(self, order: Order) -> None:
+        """Compares replicas and saves, if either is due."""
+        job, iteration = self.job, self.progress.iteration
+        job.monitor.at(iteration, "saving")
+        job.checkpoints.poll()
+        asked = order != Order.GO_ON or iteration == job.last_iteration
+        due = "lasting" if asked and self.config.checkpoint.save else job.checkpoints.due(iteration)
+        interval = self.config.health.check_weight_hash_across_dp_replicas_interval
+        if interval and (due or iteration % interval == 0):
+            job.checkpoints.finish()
+            check_replicas(job.engine.state(), job.roll, job.hosts, iteration)
+        if due:
+            if self.logs:
+                self.logs.dashboards.flush()
+            job.save(lasting=due == "lasting")
+            self.clock = time.perf_counter()
+        if order != Order.GO_ON:
+            job.checkpoints.finish()
+            if self.exits and self.logs:
+                self.exits.obeyed(order)
+                if order.stops:
+                    self.logs.note(f"exiting after iteration {iteration}: {REASONS[order]}")
+
+    def evaluates_at(self, iteration: int) -> bool:
+        run = self.config.run
+        return bool(run.eval_interval and iteration % run.eval_interval == 0) and iteration >= (
+            run.start_eval_at_iter or 0
+        )
+
+    def validate(self, *, final: bool = False, advance: bool = True) -> None:
+        began = time.perf_counter()
+        for name, loader in self.job.data.valid_sets.items():
+            self.evaluate("valid", name, loader, self.progress.consumed_valid_samples, final)
+        if advance and self.job.data.valid_sets:
+            self.progress.consumed_valid_samples += self.config.run.eval_iters * self.job.timetable.eval_batch
+        self.clock = time.perf_counter()
+        self.evaluation_s = self.clock - began
+
+    def evaluate(self, part: str, name: str, loader: Loader | None, consumed: int, final: bool) -> None:
+        if loader is None:
+            return
+        job, size = self.job, self.job.timetable.eval_batch
+        job.monitor.at(self.progress.iteration, "evaluation")
+        self.collector.around_evaluation()
+        batches = (loader.take(consumed + index * size, size) for index in range(self.config.run.eval_iters))
+        loss = job.engine.evaluate(chain.from_iterable(batches))
+        self.collector.around_evaluation()
+        if self.logs:
+            self.logs.evaluation(
+                Evaluation(self.progress.iteration, self.progress.consumed_train_samples, part, name, final, loss)
+            )
+
+    def peak_memory(self) -> int:
+        device = self.job.mesh.device
+        if device.type == "cuda":
+            return torch.cuda.max_memory_allocated(device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

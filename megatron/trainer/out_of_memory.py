@@ -1,0 +1,45 @@
+"""Turns running out of memory into the flags that would help this job."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from megatron.config import Config
+from megatron.config.layout import Layout
+from megatron.errors import UserError
+
+
+@contextmanager
+def advising(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # PyTorch's CPU allocator has no exception class of its own.
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        advice = "".join(f"\n  {line}" for line in remedies(config))
+        raise UserError(
+            f"Out of memory ({str(error).strip() or 'on the host'}). These would help, the cheapest first:{advice}\n"
+            "Add --dry-run to see what a rank holds, and --gpu-memory for the layouts that fit."
+        ) from error
+
+
+def remedies(config: Config) -> Iterator[str]:
+    parallel, layout = config.parallel, Layout.of(config, config.world_size)
+    replicated = layout.dp * layout.cp > 1
+    if replicated and parallel.zero_stage == 0:
+        yield "--use-distributed-optimizer shards the optimizer's state over the data-parallel ranks"
+    if layout.tp > 1 and parallel.activation_sharding == "none":
+        yield "--sequence-parallel shards the residual stream over the tensor-parallel ranks"
+    if config.run.micro_batch_size > 1:
+        yield f"a --micro-batch-size below {config.run.micro_batch_size}, at the same --global-batch-size"
+    if not (config.compute.bf16 or config.compute.fp16):
+        yield "--bf16 halves the activations"
+    if parallel.recompute_granularity is None:
+        yield "--recompute-activations recomputes the cheap activations in backward"
+    if parallel.recompute_granularity != "full":
+        yield "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1 keeps one input a layer"
+    if replicated and parallel.zero_stage < 3:
+        yield "--zero-stage 3 shards gradients and weights too"
+    yield "a larger --tensor-model-parallel-size or --pipeline-model-parallel-size, or --context-parallel-size"

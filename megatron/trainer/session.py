@@ -1,0 +1,73 @@
+"""A rank's life from start to end, all of it under the monitor."""
+
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from megatron.config import Config
+from megatron.data.loader import MapDataset
+from megatron.errors import UserError
+from megatron.trainer import launch
+from megatron.trainer.engine import Recipe
+from megatron.trainer.exits import Alarm
+from megatron.trainer.job import prepare
+from megatron.trainer.loop import Loop
+from megatron.trainer.out_of_memory import advising
+from megatron.trainer.place import Place
+from megatron.trainer.tuning import compare_splits
+from megatron.trainer.watch.hub import shout
+from megatron.trainer.watch.monitor import START_UP_S, Monitor
+
+FAILURE_MEETING_S = 30
+
+
+def run(
+    config: Config, place: Place, alarm: Alarm, recipe: Recipe | None, datasets: Sequence[MapDataset | None] | None
+) -> None:
+    timeout_s = 60 * config.parallel.distributed_timeout_minutes
+    taken = config.run.exit_signal_handler and config.run.exit_signal == signal.SIGUSR1
+    store = launch.open_store(place, max(timeout_s, START_UP_S))
+    monitor = Monitor(place, store, timeout_s, stack_signal=signal.SIGUSR2 if taken else signal.SIGUSR1)
+    monitor.after_hang = partial(dump_flight_recorder, config, place.rank)
+    # Clean-up comes after the monitor: closing a group can block, and would look like a failure to ranks still in it.
+    with ExitStack() as cleanup, monitor, advising(config):
+        if config.compute.deterministic_mode:
+            cleanup.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        ours = not dist.is_initialized()
+        device = launch.start(config, monitor.store)
+        if ours:
+            cleanup.callback(dist.destroy_process_group)
+        job = prepare(config, device, monitor, cleanup, recipe or Recipe(), datasets)
+        if config.run.compare_splits:
+            compare_splits(job.config, job.mesh, job.engine, job.next_batches())
+        else:
+            Loop(job, alarm, cleanup).run()
+
+
+def fail_together(place: Place, error: UserError) -> NoReturn:
+    """Ranks that fail on their flags still meet, so that one of them speaks, and none that passed is left waiting."""
+    try:
+        monitor = Monitor(place, launch.open_store(place, FAILURE_MEETING_S), FAILURE_MEETING_S, FAILURE_MEETING_S)
+    except UserError:
+        raise error from None
+    with monitor:
+        raise error
+
+
+def dump_flight_recorder(config: Config, rank: int) -> None:
+    """NCCL's own record of this rank's collectives, under the name that `torchfrtrace` reads."""
+    if not dist.is_initialized() or dist.get_backend() != "nccl":
+        return
+    folder = Path(config.health.flight_recorder_dump_path or config.checkpoint.save or os.getcwd())
+    folder.mkdir(parents=True, exist_ok=True)
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace")  # noqa: B009 - CPU builds lack it
+    (folder / f"nccl_trace_rank_{rank}").write_bytes(dump(includeStackTraces=False))
+    if rank == 0:
+        shout(f"NCCL's flight recorder is in {folder}; read it with `torchfrtrace --prefix nccl_trace_rank_ {folder}`.")

@@ -1,0 +1,16 @@
+"""Ends a job with one message when any rank fails, dies or hangs.
+
+Process groups cannot do this: a rank that waits in a collective hears nothing else, and NCCL's `wait()` never
+raises. So every rank has a thread (`monitor`) with a socket (`lines`) to a thread on rank 0 (`hub`). It sends a
+heartbeat that says where its main thread is. The hub decides who is to blame (`verdict`), prints that, and tells all
+to stop. A closed socket shows a death at once, and silence shows a frozen process or host. If rank 0 itself is
+lost, the last rank speaks, being the likeliest to live on another host.
+
+While all is well, the training thread only stores its iteration and phase.
+"""
+
+from megatron.errors import UserError
+
+
+class Stopped(UserError):
+    """Every rank has failed, and rank 0 has already printed why."""

@@ -1,0 +1,113 @@
+import socket
+
+import pytest
+import torch
+
+from megatron.config import parse
+from megatron.config.layout import Layout
+from megatron.errors import UserError
+from megatron.trainer import launch
+from megatron.trainer.job import spread_warning
+from megatron.trainer.place import Place, first_host, locate
+from tests.trainer.jobs import TINY
+
+SRUN = {
+    "SLURM_PROCID": "11",
+    "SLURM_STEP_NUM_TASKS": "16",
+    "SLURM_NTASKS": "16",
+    "SLURM_LOCALID": "3",
+    "SLURM_JOB_ID": "1234",
+    "SLURM_STEP_NODELIST": "gpu[07-08]",
+    "SLURM_JOB_NODELIST": "gpu[06-08]",
+}
+TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "head", "MASTER_PORT": "6000"}
+MPIRUN = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
+
+
+@pytest.mark.parametrize(
+    ("env", "place"),
+    [
+        ({}, Place()),
+        (TORCHRUN, Place(5, 8, 1, "head", 6000)),
+        (SRUN, Place(11, 16, 3, "gpu07", 21234)),
+        (SRUN | TORCHRUN, Place(5, 8, 1, "head", 6000)),
+        (SRUN | {"WORLD_SIZE": "16", "MASTER_ADDR": "head"}, Place(11, 16, 3, "head", 21234)),
+        (SRUN | {"RANK": "11", "WORLD_SIZE": "16"}, Place(11, 16, 3, "gpu07", 21234)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "16", "SLURM_JOB_ID": "1"}, Place()),  # the batch script itself
+        (MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, Place(1, 4, 1)),
+        (SRUN | MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, Place(1, 4, 1, "gpu06", 21234)),
+        ({"PMI_RANK": "2", "PMI_SIZE": "4", "MPI_LOCALRANKID": "0", "MASTER_ADDR": "head"}, Place(2, 4, 0, "head")),
+    ],
+)
+def test_each_launcher_is_understood(env, place):
+    assert locate(env) == place
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        ({"WORLD_SIZE": "8"}, "RANK is unset"),
+        (TORCHRUN | {"RANK": "8"}, "RANK is 8, but WORLD_SIZE is 8"),
+        (TORCHRUN | {"RANK": "one"}, "RANK is 'one'"),
+        (TORCHRUN | {"MASTER_PORT": "70000"}, "MASTER_PORT is 70000"),
+        (MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, "MASTER_ADDR is unset"),
+    ],
+)
+def test_a_broken_environment_is_named(env, words):
+    with pytest.raises(UserError, match=words):
+        locate(env)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "host"),
+    [("a", "a"), ("a-1,b", "a-1"), ("n[003-010]", "n003"), ("n[7,9]-ib,m", "n7-ib"), ("r[2-3]g[07,09-12],x", "r2g07")],
+)
+def test_first_host(nodes, host):
+    assert first_host(nodes) == host
+
+
+def test_device_choice():
+    assert launch.choose_device(Place(local_rank=3), gpus=0) == torch.device("cpu")
+    assert launch.choose_device(Place(local_rank=3), gpus=1) == torch.device("cuda", 0)  # --gpus-per-task=1
+    assert launch.choose_device(Place(local_rank=3), gpus=8) == torch.device("cuda", 3)
+    with pytest.raises(UserError, match="Local rank 3 has no GPU"):
+        launch.choose_device(Place(local_rank=3), gpus=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "old_gpu", "connections"),
+    [
+        ("--tensor-model-parallel-size 2", True, "1"),
+        ("--context-parallel-size 2", True, "1"),
+        ("--tensor-model-parallel-size 2", False, None),
+        ("--tensor-model-parallel-size 2 --zero-stage 3", True, "32"),
+        ("--num-experts 4 --expert-model-parallel-size 2", True, "32"),
+        ("", True, None),
+    ],
+)
+def test_cuda_variables_follow_the_layout(flags, old_gpu, connections):
+    config, env = parse([*TINY, *flags.split()], 4), {}
+    launch.prepare_cuda(config, env, old_gpu)
+    assert env.get("CUDA_DEVICE_MAX_CONNECTIONS") == connections
+    assert env["NCCL_LAUNCH_ORDER_IMPLICIT"] == "1" and "NCCL_ALGO" not in env
+    assert not any("warning" in line for line in launch.cuda_notices(config, env, old_gpu))
+
+
+def test_the_users_variables_stay_and_a_conflict_is_pointed_out():
+    config = parse([*TINY, "--tensor-model-parallel-size", "2", "--deterministic-mode"], 2)
+    env = {"CUDA_DEVICE_MAX_CONNECTIONS": "8", "NCCL_LAUNCH_ORDER_IMPLICIT": "0"}
+    launch.prepare_cuda(config, env, True)
+    assert (env["CUDA_DEVICE_MAX_CONNECTIONS"], env["NCCL_LAUNCH_ORDER_IMPLICIT"]) == ("8", "0")
+    assert (env["NCCL_ALGO"], env["CUBLAS_WORKSPACE_CONFIG"]) == ("Ring", ":4096:8")
+    assert "warning: CUDA_DEVICE_MAX_CONNECTIONS=8" in launch.cuda_notices(config, env, True)[1]
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="another MASTER_PORT"):
+        launch.open_store(Place(world_size=2, port=taken.getsockname()[1]), 5)
+
+
+def test_a_tensor_parallel_group_across_nodes_is_pointed_out():
+    layout = Layout.of(parse([*TINY, "--tensor-model-parallel-size", "2"], 4), 4)
+    assert spread_warning(layout, ["a", "a", "b", "b"]) == []
+    assert "ranks 2-3 spans 2 nodes (a, b)" in spread_warning(layout, ["a", "a", "a", "b"])[0]

@@ -1,0 +1,124 @@
+"""The monitor alone, around a loop of all-reduces."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from domino.group import Group
+from domino.link import Link
+from megatron.errors import UserError
+from megatron.trainer.launch import open_store
+from megatron.trainer.place import Place, locate
+from megatron.trainer.watch import Stopped
+from megatron.trainer.watch.monitor import Monitor
+from megatron.trainer.watch.verdict import Status, laggards, rank_list
+from tests.trainer.jobs import Processes, wait_until
+
+HOST = socket.gethostname()
+TIMEOUT_S = 3
+
+
+def wedged_in_a_driver():
+    threading.Event().wait()
+
+
+def misbehave(how, log):
+    if how == "wedge":
+        wedged_in_a_driver()
+    elif how == "input":
+        raise UserError("--data-path is wrong")
+    elif how == "bug":
+        raise KeyError("a bug")
+    else:
+        os.kill(os.getpid(), how)
+        if how == signal.SIGUSR1:
+            wait_until(lambda: "The job goes on" in log())
+
+
+def watched(culprits, how, timeout_s):
+    place = locate()
+    try:
+        with Monitor(place, open_store(place, 60), timeout_s, stack_signal=signal.SIGUSR1) as monitor:
+            dist.init_process_group("gloo", store=monitor.store, rank=place.rank, world_size=place.world_size)
+            monitor.link = Link()
+            group = Group(dist.group.WORLD, monitor.link, "tp")
+            for iteration in range(1, 6):
+                monitor.at(iteration, "training")
+                if iteration == 3 and place.rank in culprits:
+                    misbehave(how, lambda: Path("/dev/stderr").resolve().read_text())
+                group.all_reduce(torch.ones(1)).wait()
+    except Stopped:
+        sys.exit(1)
+    assert not [thread for thread in threading.enumerate() if thread.name in ("monitor", "hub")]
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_frozen_rank_is_named_and_removed(tmp_path, culprit):
+    with Processes(tmp_path, 3, watched, [culprit], signal.SIGSTOP, TIMEOUT_S) as ranks:
+        message = ranks.fail()
+    assert message.startswith(f"error: rank {culprit} on {HOST} stopped responding: no heartbeat")
+    assert "iteration 3, training, waiting in all_reduce number 2 on group tp (ranks 0-2)" in message
+    assert "Python stacks" in message and "in watched" in message
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_dead_rank_is_named_without_waiting_for_the_timeout(tmp_path, culprit):
+    with Processes(tmp_path, 3, watched, [culprit], signal.SIGKILL, 3600) as ranks:
+        message = ranks.fail()
+    assert message.startswith(f"error: rank {culprit} on {HOST} stopped responding: its process ended")
+
+
+def test_a_live_rank_that_never_comes_is_named_with_its_stack(tmp_path):
+    with Processes(tmp_path, 3, watched, [2], "wedge", TIMEOUT_S) as ranks:
+        message = ranks.fail()
+    assert message.startswith(f"error: rank 2 on {HOST} stopped responding: it is alive")
+    assert "ranks 0-1: iteration 3, training, waiting in all_reduce" in message
+    assert "wedged_in_a_driver" in message.split("Python stacks of rank 2")[1].split("Python stacks")[0]
+
+
+def test_bad_input_on_one_rank_stops_those_in_a_collective(tmp_path):
+    with Processes(tmp_path, 2, watched, [1], "input", 3600) as ranks:
+        assert ranks.fail() == f"error: rank 1 on {HOST}: --data-path is wrong\n"
+
+
+def test_a_bug_on_all_ranks_has_one_traceback(tmp_path):
+    with Processes(tmp_path, 3, watched, [0, 1, 2], "bug", 3600) as ranks:
+        message = ranks.fail()
+    assert message.count("Traceback") == 1 and "KeyError: 'a bug'" in message
+
+
+def test_a_signal_to_one_rank_prints_every_ranks_stack_and_stops_nothing(tmp_path):
+    with Processes(tmp_path, 2, watched, [1], signal.SIGUSR1, 3600) as ranks:
+        output = ranks.succeed()
+    assert "Python stacks of rank 0" in output and "in misbehave" in output.split("Python stacks of rank 1")[1]
+
+
+def test_a_rank_that_never_starts_is_named():
+    with pytest.raises(UserError, match=r"1 of 2 ranks did not start .* rank 1"):
+        Monitor(Place(world_size=2), dist.HashStore(), timeout_s=1, meet_s=0.1)
+
+
+def test_on_gpus_the_rank_with_fewer_launches_is_blamed():
+    """There no host waits in a collective: all of them block at the step's synchronisation."""
+    launches = {0: (0, 90), 1: (0, 90), 2: (1, 40), 3: (1, 37)}
+    assert laggards({rank: Status(stage=stage, launched=count) for rank, (stage, count) in launches.items()}) == [3]
+    assert laggards({rank: Status(launched=90) for rank in range(4)}) == []
+
+
+def test_slow_work_that_nobody_waits_for_is_no_hang():
+    assert not Status(phase="start-up", idle_s=100).stalled(10)
+    assert Status(phase="start-up", idle_s=100, waiting="barrier").stalled(10)
+    assert Status(phase="training", idle_s=100).stalled(10)
+
+
+def test_rank_lists_stay_short():
+    assert rank_list([3]) == "rank 3"
+    assert rank_list(set(range(4096)) - {17}) == "ranks 0-16, 18-4095"
+    assert rank_list(range(0, 4096, 2)).endswith("12, 14, ...")
