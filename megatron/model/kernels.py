@@ -127,7 +127,7 @@ def _compiler(device: torch.device) -> Callable[[Any], Any]:
 
 
 def _fp8_capacity(config: Config) -> int | None:
-    """Under ZeRO 3, FP8 weights are kept for two layers, which is as far apart as slices run. Otherwise all are."""
+    """Under ZeRO 3, only two layers' worth of FP8 weights are kept, since slices run close together."""
     if config.parallel.zero_stage < 3:
         return None
     experts = -(-(config.moe.num_experts or 0) // config.parallel.expert_model_parallel_size)

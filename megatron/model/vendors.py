@@ -6,33 +6,26 @@ beside PyTorch's version before any is trusted.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from domino.linear import PLAIN, Products
+from domino.linear import Products
 from megatron.errors import UserError
+
+Norm = Callable[[Tensor, Tensor, Tensor | None, float], Tensor]  # x, gain, bias (None for RMSNorm), epsilon
 
 
 @dataclass(frozen=True)
 class Vendor:
     products: Products
-    layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]  # x, gain, bias, epsilon
-    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    layer_norm: Norm
+    rms_norm: Norm
     adamw: Callable[..., None]  # called like torch._fused_adamw_
-
-
-PYTORCH = Vendor(
-    PLAIN,
-    lambda x, gain, bias, eps: F.layer_norm(x, gain.shape, gain, bias, eps),
-    lambda x, gain, eps: F.rms_norm(x, gain.shape, gain, eps),
-    torch._fused_adamw_,
-)
 
 
 class _EngineProducts(Products):
@@ -112,15 +105,24 @@ def _adamw(
     eps: float,
     amsgrad: bool,
     maximize: bool,
-    grad_scale: Tensor,
     found_inf: Tensor,
 ) -> None:
     """The kernel under both libraries' `FusedAdam(capturable=True)`, which skips a step without a host read."""
     assert not (amsgrad or maximize)
     rows = [row for row in zip(grads, params, exp_avgs, exp_avg_sqs) if row[0].numel()]
-    skip, step, rate = found_inf.int().view(1), steps[0].int().view(1), grad_scale.new_full((1,), lr)
+    skip, step, rate = found_inf.int().view(1), steps[0].int().view(1), found_inf.new_full((1,), lr)
     decoupled = corrected = 1
-    options = rate, beta1, beta2, eps, step, decoupled, corrected, weight_decay, grad_scale.reciprocal().view(1)
+    options = (
+        rate,
+        beta1,
+        beta2,
+        eps,
+        step,
+        decoupled,
+        corrected,
+        weight_decay,
+        torch.ones_like(rate),
+    )  # 1: no loss scale
     for start in range(0, len(rows), 1024):  # Transformer Engine's limit on the tensors of one call
         kernel(2**16, skip, [list(column) for column in zip(*rows[start : start + 1024])], *options)
 
@@ -129,7 +131,7 @@ def _transformer_engine() -> Vendor:
     tex = import_module("transformer_engine.pytorch.cpp_extensions")
     norm = partial(_EngineNorm.apply, tex, import_module("transformer_engine.pytorch.constants").TE_DType)
     adamw = partial(_adamw, tex.multi_tensor_adam_capturable)
-    return Vendor(_EngineProducts(tex.general_gemm), norm, lambda x, gain, eps: norm(x, gain, None, eps), adamw)
+    return Vendor(_EngineProducts(tex.general_gemm), norm, norm, adamw)
 
 
 def _apex() -> Vendor:
@@ -137,7 +139,7 @@ def _apex() -> Vendor:
     return Vendor(
         _ApexProducts(import_module("fused_weight_gradient_mlp_cuda").wgrad_gemm_accum_fp32),
         lambda x, gain, bias, eps: norms.fused_layer_norm_affine(x, gain, bias, gain.shape, eps),
-        lambda x, gain, eps: norms.fused_rms_norm_affine(x, gain, gain.shape, eps),
+        lambda x, gain, bias, eps: norms.fused_rms_norm_affine(x, gain, gain.shape, eps),
         partial(_adamw, import_module("amp_C").multi_tensor_adam_capturable),
     )
 
@@ -155,7 +157,7 @@ _LIBRARIES = {
 }
 
 
-def load(flag: str, device: torch.device, dtype: torch.dtype) -> Vendor:
+def load(flag: str, pytorch: Vendor, device: torch.device, dtype: torch.dtype) -> Vendor:
     """The kernels that `flag` asks for, once they have agreed with PyTorch's on this device and in this type."""
     build, install = _LIBRARIES[flag]
     advice = f"Drop the flag to use PyTorch's kernels. {install}"
@@ -170,7 +172,7 @@ def load(flag: str, device: torch.device, dtype: torch.dtype) -> Vendor:
         raise UserError(
             f"{flag}: the library's kernels, which need a GPU, fail on {device} ({error}). {advice}"
         ) from error
-    for name, expected in _exercise(PYTORCH, device, dtype).items():
+    for name, expected in _exercise(pytorch, device, dtype).items():
         # Transformer Engine multiplies fp32 matrices in TF32, which is as coarse as fp16.
         limit = 1e-4 if name == "Adam" else 4 * max(torch.finfo(dtype).eps, torch.finfo(torch.float16).eps)
         for ours, theirs in zip(expected, found[name], strict=True):
@@ -180,7 +182,13 @@ def load(flag: str, device: torch.device, dtype: torch.dtype) -> Vendor:
                     f"{flag}: the library's {name} differs from PyTorch's by {difference:.2g} of the largest entry, "
                     f"where {limit:.2g} is allowed. {advice}"
                 )
-    return vendor
+    layer_norm = partial(_unless_empty, vendor.layer_norm, pytorch.layer_norm)
+    return replace(vendor, layer_norm=layer_norm, rms_norm=partial(_unless_empty, vendor.rms_norm, pytorch.rms_norm))
+
+
+def _unless_empty(norm: Norm, fallback: Norm, x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    """A rank may be left without tokens or heads, and a kernel cannot be launched on nothing."""
+    return (norm if x.numel() else fallback)(x, gain, bias, eps)
 
 
 def _exercise(vendor: Vendor, device: torch.device, dtype: torch.dtype) -> dict[str, list[Tensor]]:
@@ -197,17 +205,19 @@ def _exercise(vendor: Vendor, device: torch.device, dtype: torch.dtype) -> dict[
         "linear layer": [vendor.products.forward(x, weight, bias), vendor.products.input_grad(grad, weight), into]
     }
 
-    norms: dict[str, Callable[..., Tensor]] = {"LayerNorm": vendor.layer_norm, "RMSNorm": vendor.rms_norm}
-    for (name, norm), count in zip(norms.items(), (2, 1)):
-        inputs = [t.requires_grad_() for t in (random(2, 12, 64) + 1, *(random(64) for _ in range(count)))]
-        with torch.enable_grad():
-            out = norm(*inputs, 0.5)
+    x, gain, shift = (t.requires_grad_() for t in (random(2, 12, 64) + 1, random(64), random(64)))
+    with torch.enable_grad():
+        norms = {
+            "LayerNorm": (vendor.layer_norm(x, gain, shift, 0.5), (x, gain, shift)),
+            "RMSNorm": (vendor.rms_norm(x, gain, None, 0.5), (x, gain)),
+        }
+    for name, (out, inputs) in norms.items():
         results[name] = [out.detach(), *torch.autograd.grad(out, inputs, random(2, 12, 64))]
 
     param, gradient, first, second = (random(100, dtype=torch.float32) for _ in range(4))
     settings = {"lr": 0.1, "beta1": 0.8, "beta2": 0.9, "weight_decay": 0.3, "eps": 0.01}
     for skip in (0.0, 1.0):
-        step, scale, found_inf = (torch.tensor(value, device=device) for value in (3.0, 4.0, skip))
-        tensors = [param], [gradient.clone()], [first], [second.abs_()], [], [step]
-        vendor.adamw(*tensors, **settings, amsgrad=False, maximize=False, grad_scale=scale, found_inf=found_inf)
+        step, found_inf = torch.tensor(3.0, device=device), torch.tensor(skip, device=device)
+        tensors: list[list[Tensor]] = [[param], [gradient.clone()], [first], [second.abs_()], [], [step]]
+        vendor.adamw(*tensors, **settings, amsgrad=False, maximize=False, found_inf=found_inf)
     return results | {"Adam": [param, first, second]}

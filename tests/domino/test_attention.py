@@ -144,6 +144,19 @@ def test_nothing_grows_faster_than_the_length(window, mean, dropout, monkeypatch
     assert sum(x.numel() for x in saved if x.untyped_storage().data_ptr() != own) == length * (4 + 1)
 
 
+def test_documents_at_32k_allocate_nothing_larger_than_the_input():
+    inputs = qkv(1, 32768, 1, 1, 4, torch.float32)
+    documents = random_documents(1, 32768, 300, torch.Generator().manual_seed(0))
+    with Allocations() as seen:
+        out = sliced(*inputs, split(1, 32768, "seq"), None, documents)
+        out.sum().backward()
+    assert seen.largest <= 3 * 32768 * 4
+    start = int(documents[0, 16384])  # this document crosses the cut
+    assert start < 16384
+    own = slice(start, start + int((documents == start).sum()))
+    torch.testing.assert_close(out[:, own], dense(*(x[:, own] for x in inputs), None, None))
+
+
 def test_a_window_at_32k_takes_tiles_in_proportion_to_the_length():
     piece = split(1, 32768, "seq")[1]
     bands = Sight(piece, CPU, window=512).bands((16384, 16384), 256)

@@ -7,6 +7,7 @@ import torch
 
 from megatron.errors import UserError
 from megatron.model import vendors
+from megatron.model.kernels import PYTORCH
 from tests.model import vendor_stand_ins as stand_ins
 
 CPU = torch.device("cpu")
@@ -17,7 +18,7 @@ ENGINE, APEX = stand_ins.MODULES
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_a_sound_library_is_accepted_after_every_kernel_has_run(flag, dtype, monkeypatch):
     calls = stand_ins.install(monkeypatch, flag)
-    vendors.load(flag, CPU, dtype)
+    vendors.load(flag, PYTORCH, CPU, dtype)
     assert set(calls) == {name for functions in stand_ins.MODULES[flag].values() for name in functions}
 
 
@@ -37,33 +38,33 @@ def test_a_sound_library_is_accepted_after_every_kernel_has_run(flag, dtype, mon
 def test_a_wrong_kernel_stops_the_run_and_is_named(flag, name, fault, part, monkeypatch):
     stand_ins.install(monkeypatch, flag, **{name: fault})
     with pytest.raises(UserError, match=f"{flag}: the library's {part}.* differs from PyTorch's"):
-        vendors.load(flag, CPU, torch.bfloat16)
+        vendors.load(flag, PYTORCH, CPU, torch.bfloat16)
 
 
 def test_a_release_with_another_signature_stops_the_run(monkeypatch):
     stand_ins.install(monkeypatch, ENGINE, general_gemm=lambda A, B, workspace, **options: None)
     with pytest.raises(UserError, match=r"workspace.*transformer-engine\[pytorch\]>=2.10"):
-        vendors.load(ENGINE, CPU, torch.float32)
+        vendors.load(ENGINE, PYTORCH, CPU, torch.float32)
 
 
 @pytest.mark.parametrize("flag, package", [(ENGINE, "transformer_engine"), (APEX, "apex")])
 def test_a_missing_library_says_how_to_install_it(flag, package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(UserError, match=f"{flag}: the library cannot be imported.*pip install --no-build-isolation"):
-        vendors.load(flag, CPU, torch.float32)
+        vendors.load(flag, PYTORCH, CPU, torch.float32)
 
 
 def test_a_half_installed_library_gets_the_same_message(tmp_path, monkeypatch):
     (tmp_path / "transformer_engine.py").write_text("raise RuntimeError('found an empty meta package')")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match=r"empty meta package.*pip install"):
-        vendors.load(ENGINE, CPU, torch.float32)
+        vendors.load(ENGINE, PYTORCH, CPU, torch.float32)
 
 
 @pytest.mark.parametrize("flag", [ENGINE, APEX])
 def test_strided_and_empty_matrices_never_reach_a_kernel(flag, monkeypatch):
     stand_ins.install(monkeypatch, flag)
-    products = vendors.load(flag, CPU, torch.float32).products
+    products = vendors.load(flag, PYTORCH, CPU, torch.float32).products
     for tokens, columns in ((5, slice(0, 8)), (5, slice(0, 4)), (0, slice(0, 8))):
         x, weight, into = (torch.randn(rows, 8)[:, columns] for rows in (tokens, 6, 6))
         grad, before = torch.randn(6, tokens).T, into.clone()
