@@ -61,14 +61,14 @@ class Source:
                 there, here = (list(side[name]) if name in side else "absent" for side in (stored, shapes))
                 raise UserError(f"{name} is {there} in {self.path}, but {here} in the model that it describes.")
 
-    def load(self, state: Mapping[str, list[Shard]], exact: bool = False) -> None:
-        """Fills this rank's shards. `exact` prefers master copies. A larger vocabulary gets new rows."""
+    def load(self, state: Mapping[str, list[Shard]], exact: bool = False, extend: bool = False) -> None:
+        """Fills this rank's shards. `exact` prefers master copies. With `extend` the vocabulary may grow."""
         wanted = []
         for kind, shards in state.items():
             tensors = self.tensors[kind] | (self.tensors.get("master", {}) if exact and kind == "weight" else {})
             for shard in shards:
                 stored = tensors.get(shard.name)
-                if stored and shard.name in VOCABULARY_TENSORS and stored.shape[0] < shard.shape[0]:
+                if extend and stored and shard.name in VOCABULARY_TENSORS and stored.shape[0] < shard.shape[0]:
                     stored = _extended(stored, shard.shape[0], kind)
                 if stored is None or stored.shape != shard.shape:
                     raise UserError(f"{self.path} has no {kind} of shape {list(shard.shape)} for {shard.name}.")

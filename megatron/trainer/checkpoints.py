@@ -17,7 +17,6 @@ from megatron.config import Config, validate
 from megatron.config.flag import option
 from megatron.config.job import SECTIONS
 from megatron.errors import UserError
-from megatron.model.shapes import logical_shapes
 from megatron.optim.schedule import Timetable
 from megatron.trainer.launch import backend_timeout
 from megatron.trainer.origin import Origin, find_origin, megatron_order_changes, vocabulary_rows
@@ -87,20 +86,21 @@ class Checkpoints:
             if self._resumed and folder.holds(self._resumed.path):
                 self._latest = (iteration, self._resumed.path.resolve().parent.name != ROLLING)
         if source is not None:
-            peers.together(lambda: self._load(source, engine))
+            peers.together(lambda: self._load(source, engine), lambda held: _check_all_used(source, held))
             engine.weights_changed()
         return self.progress
 
-    def _load(self, source: Source, engine: Engine) -> None:
+    def _load(self, source: Source, engine: Engine) -> set[str]:
+        """Returns the names of the weights that this rank holds."""
         with_optimizer = self._resumed is not None and not self._flags.no_load_optim
         state = engine.state()
         with naming_last_good(source.path):
-            source.check_shapes(logical_shapes(source.model, source.moe))
             if with_optimizer and not state.keys() <= source.tensors.keys():
                 raise UserError(self._no_optimizer_state(source))
             if self._resumed and source.data is None and not self.config.run.skip_train:
                 self._check_order(source, engine)
-            source.load(state if with_optimizer else {"weight": state["weight"]}, exact=with_optimizer)
+            wanted = state if with_optimizer else {"weight": state["weight"]}
+            source.load(wanted, exact=with_optimizer, extend=self._flags.extend_vocab)
         if with_optimizer:
             engine.load_counters(source.counters)
         if self.progress:
@@ -110,6 +110,7 @@ class Checkpoints:
             self.notices.append(f"loaded the weights of {source.path}; starting at iteration 0")
         if (added := self.config.model.vocab_size - source.model.vocab_size) > 0:
             self.notices.append(f"--extend-vocab added {added} embedding rows, each the mean of the others")
+        return {shard.name for shard in state["weight"]}
 
     def _no_optimizer_state(self, source: Source) -> str:
         restart = "pass --no-load-optim to go on with a new optimizer and schedule clock"
@@ -205,3 +206,9 @@ class Checkpoints:
         if flags.finetune and flags.load is None and flags.pretrained_checkpoint is None:
             lines.append("warning: --finetune has no effect without --load; starting from random weights")
         return lines
+
+
+def _check_all_used(source: Source, held: list[set[str]]) -> None:
+    """Asks the ranks and not the flags, since a user's own block has weights that no flag tells of."""
+    if unused := sorted(source.tensors["weight"].keys() - set().union(*held)):
+        raise UserError(f"{source.path} holds {unused[0]}, for which this model has no place. Check the model's flags.")

@@ -1,0 +1,112 @@
+"""Samples text from a checkpoint of ours, Megatron's or Hugging Face's.
+
+    python tools/generate.py --load CHECKPOINT --prompt "Once upon a time"
+
+It runs the training model, without a key-value cache: a way to look at a run, not to serve it. Under torchrun the
+ranks share the model by tensor parallelism. The tokenizer is the checkpoint's, unless flags name one.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron.checkpoint import Source
+from megatron.checkpoint.opening import naming_last_good, open_existing
+from megatron.config import Config, parse, parse_sections, validate
+from megatron.config.data import TokenizerConfig
+from megatron.config.flag import flag
+from megatron.data.tokenizers import Tokenizer, build_tokenizer
+from megatron.errors import UserError
+from megatron.model.shapes import logical_shapes
+from megatron.parallel.mesh import Mesh
+from megatron.trainer import launch
+from megatron.trainer.engine import Engine
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateFlags:
+    """Sampling"""
+
+    load: str = flag(help="A run's folder, one checkpoint, or a Hugging Face folder or name.")
+    ckpt_step: int | None = flag(None, "Load this iteration, not the newest.", least=0)
+    prompt: str = flag("", "Text to continue. Default: the start of a document.")
+    max_new_tokens: int = flag(100, "Stop after this many tokens, or at the end of a document.", least=1, most=10**6)
+    temperature: float = flag(1.0, "Divide the logits by this; 0 always takes the likeliest token.", least=0)
+    top_k: int | None = flag(None, "Draw among this many likeliest tokens.", least=1)
+    top_p: float = flag(
+        1.0, "Draw among the likeliest tokens that hold this share of the probability.", above=0, most=1
+    )
+    seed: int = flag(1234, "Fixes the draws.", least=0)
+    bf16: bool = flag(False, "Compute in bfloat16.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags, named = parse_sections(argv, GenerateFlags, TokenizerConfig, about=__doc__)
+    source = open_existing(flags.load, flags.ckpt_step)
+    try:
+        tokenizer = build_tokenizer(source.tokenizer if named == TokenizerConfig() else named)
+        prompt = tokenizer.encode(flags.prompt)
+    except UserError:
+        raise
+    except ValueError as error:
+        raise UserError(f"--prompt cannot be encoded: {error}.") from None
+    if max(prompt, default=tokenizer.eod) >= source.model.vocab_size:
+        raise UserError(
+            f"The tokenizer has ids past the {source.model.vocab_size} rows of {source.path}. Name its own."
+        )
+    config = _config(source, flags, max(len(prompt), 1))
+
+    started_here = not dist.is_initialized()
+    mesh = Mesh(config, launch.start(config))
+    try:
+        engine = Engine(config, mesh)
+        with naming_last_good(source.path):
+            source.check_shapes(logical_shapes(source.model, source.moe))
+            source.load({"weight": engine.state()["weight"]})
+        engine.weights_changed()
+        new = list(sample(engine, tokenizer, prompt or [tokenizer.eod], flags))
+        if mesh.rank == 0:
+            print(tokenizer.decode(prompt + new))
+    finally:
+        mesh.close()
+        if started_here:
+            dist.destroy_process_group()
+
+
+def _config(source: Source, flags: GenerateFlags, prompt_length: int) -> Config:
+    """The checkpoint's model as a job that never trains. SGD is the optimizer that holds the least."""
+    limit, world = source.model.max_position_embeddings, launch.world_size()
+    if prompt_length > limit:
+        raise UserError(f"--prompt has {prompt_length} tokens, and the model takes at most {limit}. Shorten it.")
+    job = "--load . --use-checkpoint-args --micro-batch-size 1 --train-iters 1 --lr 0 --optimizer sgd"
+    config = parse([*job.split(), "--input-split-dim", "none", "--tensor-model-parallel-size", str(world)], world)
+    config = config.replace(**asdict(source.model), **asdict(source.moe), bf16=flags.bf16)
+    # A capacity would make a token's experts depend on the tokens after it.
+    length = min(limit, prompt_length + flags.max_new_tokens)
+    return validate(config.replace(seq_length=length, moe_expert_capacity_factor=None))
+
+
+def sample(engine: Engine, tokenizer: Tokenizer, prompt: list[int], flags: GenerateFlags) -> Iterator[int]:
+    """Past the model's longest sequence, it sees only the latest tokens."""
+    tokens, generator = list(prompt), torch.Generator().manual_seed(flags.seed)
+    for _ in range(flags.max_new_tokens):
+        seen = torch.tensor([tokens[-engine.config.model.seq_length :]], device=engine.mesh.device)
+        logits = engine.logits(seen)[0, -1, : tokenizer.size].cpu().double()  # padding rows are no tokens
+        if not logits.isfinite().all():
+            raise UserError(f"The model in {flags.load} gives logits that are not finite. Try an earlier --ckpt-step.")
+        tokens.append(draw(logits, flags, generator))
+        if tokens[-1] == tokenizer.eod:
+            return
+        yield tokens[-1]
+
+
+def draw(logits: Tensor, flags: GenerateFlags, generator: torch.Generator) -> int:
+    if flags.temperature == 0:
+        return int(logits.argmax())
+    ranked, ids = logits.sort(descending=True, stable=True)
+    chances = ((ranked[: flags.top_k] - ranked[0]) / flags.temperature).softmax(0)
+    chances = chances[chances.cumsum(0) - chances < flags.top_p]
+    return int(ids[torch.multinomial(chances, 1, generator=generator)])
