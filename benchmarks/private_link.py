@@ -21,8 +21,8 @@ OUTER_NAMESPACE = "BENCHMARK_OUTER_NETWORK"  # the launcher's namespace, handed 
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
-def launch(module: str, argv: Sequence[str], ranks: int, private: bool) -> NoReturn:
-    """Replaces this process with `ranks` ranks of `module`, on a link of their own if `private`."""
+def launch(script: str, argv: Sequence[str], ranks: int, private: bool) -> NoReturn:
+    """Replaces this process with `ranks` ranks of `script`, on a link of their own if `private`."""
     environment = {"OMP_NUM_THREADS": "1", **KEEP_MEMORY, **os.environ}
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     if private:
@@ -36,11 +36,12 @@ def launch(module: str, argv: Sequence[str], ranks: int, private: bool) -> NoRet
                 f"a limited link needs a network namespace, which this machine refuses ({trial.stderr.strip()}). "
                 "Run as root, or use --links inf."
             )
+        environment["CUDA_VISIBLE_DEVICES"] = ""  # GPUs would not use the link
         environment |= {OUTER_NAMESPACE: os.readlink("/proc/self/ns/net"), "GLOO_SOCKET_IFNAME": "lo"}
         command = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command, "--master-addr", "127.0.0.1"]
     else:
         command.append("--standalone")
-    os.execvpe(command[0], [*command, "-m", "--", module, *argv], environment)
+    os.execvpe(command[0], [*command, "--", script, *argv], environment)
 
 
 def is_private() -> bool:

@@ -38,6 +38,7 @@ class _Mark:
     event: Event
     launch: Launch | None
     slice: int | None
+    unit: str
     backward: bool
     stamp: Any  # seconds, or a CUDA event
 
@@ -58,7 +59,7 @@ class Trace:
             stamp: Any = torch.cuda.Event(enable_timing=True) if on_gpu else time.perf_counter()
             if on_gpu:
                 stamp.record(torch.cuda.current_stream(self.device))
-            marks.append(_Mark(event, launch, self.link.slice, self.link.backward, stamp))
+            marks.append(_Mark(event, launch, *self.link.place, self.link.backward, stamp))
 
         now = time.perf_counter()
         origin = self._origin = now if self._origin is None else self._origin
@@ -114,6 +115,6 @@ def _spans(name: str, marks: list[_Mark], times: list[float]) -> list[Span]:
             spans.append(Span("in flight", what, launch.slice, launched.pop(launch.number, times[0]), now, launch))
         else:
             kind: Any = "other" if opened.slice is None else "backward" if opened.backward else "forward"
-            spans.append(Span(kind, kind, opened.slice, since, now))
+            spans.append(Span(kind, f"{opened.unit} {kind}".strip(), opened.slice, since, now))
         opened, since = mark, now
     return spans

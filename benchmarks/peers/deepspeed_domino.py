@@ -5,8 +5,9 @@ The package has only the stack of layers. Megatron's embedding and loss go aroun
 
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
-import deepspeed.comm.torch
+import deepspeed.comm
 from deepspeed.runtime.domino.transformer import DominoTransformer, ModelType
 from megatron.core import parallel_state
 from torch import Tensor
@@ -23,8 +24,9 @@ class Decoder(DominoTransformer):
 
 def build(shape: Shape, intra_layer: bool) -> Model:
     gpt = gpt_model(shape)
-    deepspeed.comm.torch.build_shm_op = lambda: None  # a minute's compiling, for a collective that only inference uses
-    deepspeed.comm.init_distributed("gloo", verbose=False)
+    # That operator takes a minute to compile, and only inference uses it.
+    with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):
+        deepspeed.comm.init_distributed("gloo", verbose=False)
     config = SimpleNamespace(**vars(gpt.config), domino_intra_layer_overlap=intra_layer)
     gpt.decoder = Decoder(config, parallel_state, None, ModelType.encoder_or_decoder)
     return train("deepspeed", gpt, shape)

@@ -1,0 +1,124 @@
+"""Prints the tables of a results file of benchmarks/overlap.py, finished or not, and plots a sweep of links.
+
+python -m benchmarks.report results.json --plot sweep.png
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from domino.tuner import Quartiles, fastest, speed
+from megatron.errors import run_command
+from megatron.trainer.tuning import table
+
+BOUND = "bound"
+
+
+def link_name(link: str) -> str:
+    return {"off": "off", "inf": "no limit"}.get(link, f"{link} x reference")
+
+
+def on_link(results: dict, link: str, peer: bool) -> list[str]:
+    return [name for name, entry in results["contenders"].items() if (entry["link"], entry["peer"]) == (link, peer)]
+
+
+def links(results: dict) -> list[str]:
+    """The real links that were used, slowest first."""
+    return sorted({entry["link"] for entry in results["contenders"].values()} - {"off"}, key=float)
+
+
+def summary(results: dict) -> str:
+    steps = [timings["step_s"] for timings in results["rounds"]]
+    lines = [results["job"], results["hardware"], f"Medians of {len(steps)} rounds, with quartiles."]
+    if rates := [timings["reference_mbit"] for timings in results["rounds"] if timings["reference_mbit"]]:
+        lines.append(f"Reference link: {Quartiles.of(rates):.0f} Mbit/s.")
+    if replay := results.get("reference"):
+        lines[-1] += (
+            f" Alone on it, the layers' {replay['collectives']} collectives ({replay['bytes'] / 1e6:.0f} MB) "
+            f"took {replay['share_of_bound']:.0%} of the bound's time."
+        )
+    lines += ["", shares(results), ""]
+    for link in links(results):
+        ours = on_link(results, link, peer=False)
+        for peer in on_link(results, link, peer=True):
+            lines += [f"{name} is {speed(steps, name, peer):.2f} times as fast as {peer}" for name in ours]
+        if chosen := results["auto"].get(link):
+            best = fastest(steps, ours)
+            lines.append(f"At {link_name(link)} auto chose {chosen}; the best fixed choice was {best}.")
+            if chosen in ours:
+                inside = speed(steps, chosen, BOUND).median >= speed(steps, best, BOUND).low
+                lines[-1] += f" Its median is {'within' if inside else 'below'} the quartiles of the best."
+    if (theory := results.get("idle_in_theory")) is not None:
+        for name in results["contenders"]:
+            if name != BOUND:
+                idle = Quartiles.of(1 - seconds[BOUND] / seconds[name] for seconds in steps)
+                lines.append(f"{name} idles for {idle:.1%} of a step; its schedule's theory is {theory:.1%}.")
+    return "\n".join(lines).rstrip()
+
+
+def shares(results: dict) -> str:
+    steps = [timings["step_s"] for timings in results["rounds"]]
+    firsts = [timings["micro_batch_s"] for timings in results["rounds"]]
+    rows = [["contender", "link", "step, s", "share of the bound"] + ["micro-batch's share"] * bool(firsts[0])]
+    for name, entry in results["contenders"].items():
+        seconds = Quartiles.of(timings[name] for timings in steps)
+        rows.append(
+            [entry["label"], link_name(entry["link"]), f"{seconds.median:.3f}", f"{speed(steps, name, BOUND):.1%}"]
+        )
+        if firsts[0]:
+            rows[-1].append(f"{speed(firsts, name, BOUND):.1%}" if name in firsts[0] else "")
+    return table(rows)
+
+
+def plot_sweep(results: dict, path: Path) -> None:
+    """Each contender's share of the bound against the link's speed. Links on which no split wins are shaded."""
+    from matplotlib.figure import Figure
+
+    steps, used = [timings["step_s"] for timings in results["rounds"]], links(results)
+    curves: dict[str, dict[int, Quartiles]] = {}
+    for name, entry in results["contenders"].items():
+        if entry["link"] != "off":
+            curves.setdefault(entry["label"], {})[used.index(entry["link"])] = speed(steps, name, BOUND)
+    peers = {entry["label"] for entry in results["contenders"].values() if entry["peer"]}
+
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for label, curve in curves.items():
+        places = sorted(curve)
+        low, median, high = ([100 * getattr(curve[x], part) for x in places] for part in ("low", "median", "high"))
+        style = "s--" if label in peers else "o-"
+        (line,) = axes.plot(places, median, style, label="unsplit" if label == "none" else label)
+        axes.fill_between(places, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+    sliced = [curve for label, curve in curves.items() if label not in peers and label != "none"]
+    shade = "slicing does not pay"
+    for x, unsplit in curves.get("none", {}).items():
+        if unsplit.median >= max((curve[x].median for curve in sliced if x in curve), default=math.inf):
+            axes.axvspan(x - 0.5, x + 0.5, color="0.92", zorder=0, linewidth=0, label=shade)
+            shade = "_"  # one entry in the legend
+    rate = Quartiles.of(timings["reference_mbit"] or 0 for timings in results["rounds"]).median
+    ticks = [link_name(link) + (f"\n{float(link) * rate:,.0f} Mbit/s" if link != "inf" else "") for link in used]
+    axes.set_xticks(range(len(used)), ticks)
+    axes.axhline(100, color="black", linewidth=0.8)
+    axes.set(ylabel="speed, % of the bound", xlim=(-0.3, len(used) - 0.7))
+    axes.set_title(f"{results['job']}\nmedians and quartiles of {len(steps)} rounds", fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=150)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=argparse.FileType(), help="The --json file of benchmarks/overlap.py.")
+    parser.add_argument("--plot", type=Path, help="Draw the sweep of links into this image.")
+    args = parser.parse_args(argv)
+    with args.results:
+        results = json.load(args.results)
+    print(summary(results))
+    if args.plot:
+        plot_sweep(results, args.plot)
+
+
+if __name__ == "__main__":
+    run_command(main)
