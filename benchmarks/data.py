@@ -172,7 +172,8 @@ def blend(args: argparse.Namespace, folder: Path) -> None:
     job = (
         f"--train-samples {args.samples} --seq-length {seq_length} --max-position-embeddings {seq_length} "
         "--global-batch-size 256 --micro-batch-size 1 --eval-interval 10000 --eval-iters 10 --lr 1 --num-layers 1 "
-        "--hidden-size 8 --num-attention-heads 1 --tokenizer-type NullTokenizer --vocab-size 128 --padded-vocab-size 128"
+        "--hidden-size 8 --num-attention-heads 1 --tokenizer-type NullTokenizer --vocab-size 128 "
+        "--padded-vocab-size 128"
     )
     flags = [*job.split(), "--data-cache-path", str(folder / "cache"), "--data-path", *paths]
     print(f"{args.datasets} datasets of {sequences:,} sequences, {args.samples:,} samples of {seq_length} tokens")

@@ -17,7 +17,7 @@ import numpy as np
 from megatron.data.atomic import replacing
 from megatron.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 WORTH_KEEPING = 100_000  # steps of work; less takes milliseconds, and is kept only where the user named a folder
 Arrays = list[np.ndarray]
 

@@ -93,6 +93,8 @@ def read_chunks(spans: Sequence[Span], flags: InputFlags) -> Generator[tuple[Spa
                 chunk: Chunk = []
                 held = 0
                 for number, record, size in _rows(file, span, flags):
+                    if isinstance(record, Broken) and not flags.skip_bad_lines:
+                        BadLines(flags).add(span, number, record.reason)  # now: the document may have no end
                     chunk.append((number, record))
                     held += size + 16
                     if held >= CHUNK:

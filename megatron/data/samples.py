@@ -57,10 +57,9 @@ class FileSamples:
             length = min(length, wanted)
         for dataset, drawn, has in zip(plan.datasets, self._blend.counts(length), left):
             if drawn > has:
-                fix = "Put a weight before each prefix" if plan.weights is None else "Raise --mid-level-dataset-surplus"
                 raise UserError(
                     f"The {part} blend would run out: it draws {drawn:,} samples from {dataset.path}, "
-                    f"which gives {has:,}. {fix}."
+                    f"which gives {has:,}. Leave it out, or put a weight before each prefix."
                 )
         self._length = plan.start + length
 

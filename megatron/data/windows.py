@@ -4,7 +4,7 @@ The sequences are repeated for as many epochs as the request needs, shuffled, an
 the `seq_length + 1` tokens from position `k * seq_length`, and the windows are shuffled too. When the run would use
 under 80% of the last epoch, that epoch is shuffled on its own, so that the earlier ones are seen in full.
 
-The index holds the order of the sequences and, for each sample, its place in that order and its offset there.
+The index holds the order of the sequences and, for each sample, one word with its place in that order and its offset.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ from megatron.data.cache import Arrays, IndexCache
 from megatron.data.indexed import STRIDE, TokenFile
 from megatron.errors import UserError
 
-MOST_ENTRIES = 20_000_000_000  # sequences and samples in one index: 100 trillion tokens at the usual lengths
+OFFSET_BITS = 31  # a sequence's length is an int32
+MOST_ENTRIES = 2 ** (64 - OFFSET_BITS)  # sequences and samples in one index
 
 
 class Epochs(NamedTuple):
@@ -46,7 +47,7 @@ class Windows:
     def __init__(
         self, file: TokenFile, sequences: range, epochs: Epochs, seq_length: int, seed: int, cache: IndexCache
     ) -> None:
-        self.file, self.seq_length = file, seq_length
+        self.file, self.seq_length, self._first = file, seq_length, sequences.start
         key: dict[str, object] = {
             # The identity samples the file; its size and time catch an edit between the samples.
             "file": [file.identity, file.index_stat.st_size, file.index_stat.st_mtime_ns],
@@ -69,24 +70,20 @@ class Windows:
                     "to build. Check --train-iters, --train-samples and --eval-iters, or give more data."
                 ) from None
 
-        self._order, self._places, self._offsets = cache.get(key, file.prefix, max(work, len(file)), 3, build)
+        self._order, self._starts = cache.get(key, file.prefix, max(work, len(file)), 2, build)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._starts)
 
     def pieces(self, sample: int) -> list[Piece]:
-        place, offset = int(self._places[sample]), int(self._offsets[sample])
+        place, offset = divmod(int(self._starts[sample]), 1 << OFFSET_BITS)
         pieces, missing = [], self.seq_length + 1
         while missing:
-            sequence = int(self._order[place])
+            sequence = self._first + int(self._order[place])
             if count := min(int(self.file.lengths[sequence]) - offset, missing):
                 pieces.append(Piece(sequence, offset, count))
             place, offset, missing = place + 1, 0, missing - count
         return pieces
-
-
-def _index_type(limit: int) -> type:
-    return np.uint32 if limit < 2**32 else np.int64
 
 
 def _shuffle(array: np.ndarray, cut: int | None, random: np.random.RandomState) -> np.ndarray:
@@ -98,22 +95,22 @@ def _shuffle(array: np.ndarray, cut: int | None, random: np.random.RandomState) 
 def _build(lengths: np.ndarray, sequences: range, epochs: Epochs, seq_length: int, seed: int) -> Arrays:
     # The legacy generator, and these shuffles in this order, are what makes the order Megatron's.
     random = np.random.RandomState(seed)
-    order = np.tile(np.arange(sequences.start, sequences.stop, dtype=_index_type(sequences.stop)), epochs.count)
-    _shuffle(order, None if epochs.separate is None else len(order) - len(sequences), random)
+    ids = np.arange(len(sequences), dtype=np.uint32 if len(sequences) < 2**32 else np.int64)
+    order = np.tile(ids, epochs.count)
+    _shuffle(order, None if epochs.separate is None else len(order) - len(ids), random)
 
-    places: np.ndarray = np.empty(epochs.samples, _index_type(len(order)))
-    offsets = np.empty(epochs.samples, np.uint32)
+    own_lengths = lengths[sequences.start : sequences.stop].copy()  # the file's are unaligned, and slow to pick from
+    starts = np.empty(epochs.samples, np.uint64)
     position = 0
     for first in range(0, len(order), STRIDE):
-        sizes = lengths[order[first : first + STRIDE]]
+        sizes = own_lengths.take(order[first : first + STRIDE])
         ends = position + np.cumsum(sizes, dtype=np.int64)
-        low, high = (min(-(-at // seq_length), epochs.samples) for at in (position, int(ends[-1])))
-        for window in range(low, high, STRIDE):
-            starts = np.arange(window, min(window + STRIDE, high), dtype=np.int64) * seq_length
-            holders = np.searchsorted(ends, starts, side="right")
-            places[window : window + len(starts)] = first + holders
-            offsets[window : window + len(starts)] = starts - (ends[holders] - sizes[holders])
-        position = int(ends[-1])
-
-    shuffled = _shuffle(np.arange(epochs.samples, dtype=_index_type(epochs.samples)), epochs.separate, random)
-    return [order, places[shuffled], offsets[shuffled]]
+        low, position = -(-position // seq_length), int(ends[-1])
+        # The windows that begin in each sequence: those that begin before its end, less those before its start.
+        begun = np.minimum((ends + (seq_length - 1)) // seq_length, epochs.samples)
+        counts = np.diff(begun, prepend=min(low, epochs.samples))
+        # start = (place << OFFSET_BITS) + window's position - sequence's position, in arithmetic modulo 2**64.
+        bases = (np.arange(first, first + len(sizes), dtype=np.uint64) << OFFSET_BITS) - (ends - sizes).view(np.uint64)
+        windows = np.arange(low, begun[-1], dtype=np.uint64)
+        starts[low : begun[-1]] = np.repeat(bases, counts) + windows * seq_length
+    return [order, _shuffle(starts, epochs.separate, random)]

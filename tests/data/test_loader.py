@@ -1,0 +1,169 @@
+import threading
+from itertools import pairwise
+
+import pytest
+import torch
+
+from megatron.data.samples import FileSamples
+from megatron.errors import UserError
+from tests.data.helpers import corpus, open_data, rows, write
+
+
+@pytest.mark.parametrize("source", ["--mock-data", "--data-path 1 a 2 b"])
+def test_a_global_batch_is_the_same_in_every_layout(source):
+    corpus("a"), corpus("b", first=10_000)
+    flags = f"{source} --global-batch-size 12"
+    expected = torch.cat([batch.tokens for batch in open_data(flags).train.take(24, 12)])
+    by_rank = [open_data(f"{flags} --micro-batch-size 2", rank=r, ranks=3).train.take(24, 12) for r in range(3)]
+    assert torch.equal(torch.cat([batch.tokens for turn in zip(*by_rank) for batch in turn]), expected)
+    assert len({tuple(row) for row in expected.tolist()}) == 12
+
+
+def test_a_late_start_replays_nothing_and_the_next_batch_is_read_ahead(monkeypatch):
+    corpus("a")
+    loader = open_data("--data-path a --train-iters 5000").train
+    seen, read = [], FileSamples.__getitem__
+    monkeypatch.setattr(
+        FileSamples, "__getitem__", lambda self, i: seen.append((i, threading.current_thread())) or read(self, i)
+    )
+    loader.take(4000, 2)
+    loader._ahead[1].result()
+    assert [i for i, _ in seen] == [4000, 4001, 4002, 4003]
+    ahead = rows(loader, 4002, 4004)
+    loader._ahead[1].result()
+    assert [i for i, _ in seen[4:]] == [4004, 4005]
+    assert rows(loader, 4002, 4005)[:2] == ahead  # not what was read ahead
+    loader.close()
+    assert all(thread is not threading.current_thread() and not thread.is_alive() for _, thread in seen)
+
+
+def test_batches_reach_the_device_but_document_starts_stay_on_the_host():
+    (batch,) = open_data("--mock-data --reset-attention-mask", device="meta").train.take(0, 1)
+    assert {batch.tokens.device.type, batch.labels.device.type, batch.loss_mask.device.type} == {"meta"}
+    assert (batch.position_ids.device.type, batch.first_keys.device.type) == ("meta", "cpu")
+    assert (batch.tokens.dtype, batch.loss_mask.dtype, batch.first_keys.dtype) == (torch.long, torch.float, torch.long)
+
+
+def test_mock_data_counts_and_follows_the_seed():
+    data = open_data("--mock-data --vocab-size 50 --seq-length 64 --eval-iters 10")
+    samples = rows(data.train, 0, 10)
+    steps = [(a, b) for sample in samples for a, b in pairwise(sample)]
+    assert all(b == a + 1 or 49 in (a, b) for a, b in steps)
+    assert any(b == 49 and a != 48 for a, b in steps)
+    assert samples != rows(data.valid, 0, 10)
+    assert samples != rows(open_data("--mock-data --vocab-size 50 --seq-length 64 --seed 1").train, 0, 10)
+
+
+def test_cyclic_passes_are_whole_and_differ():
+    corpus("a", 10), corpus("b", 10, first=10_000)
+    loader = open_data("--data-path a b --split 1 --train-iters 1000 --dataloader-type cyclic").train
+    length = len(loader.samples)
+    first, second = rows(loader, 0, length), rows(loader, length, 2 * length)
+    assert first != second and sorted(first) == sorted(second) and len(set(first)) == length
+
+
+def test_evaluation_wraps_and_training_does_not():
+    corpus("a", 20)
+    data = open_data("--data-path a --split 1,1 --eval-iters 1")
+    length = len(data.valid.samples)
+    assert rows(data.valid, length, length + 2) == rows(data.valid, 0, 2)
+    assert data.test is None
+    with pytest.raises(UserError, match="training data ends"):
+        data.train.take(len(data.train.samples), 1)
+
+
+def own(item, flags=""):
+    return open_data(f"--vocab-size 10 --train-iters 1 {flags}", datasets=([item], None, None)).train.take(0, 1)[0]
+
+
+def test_document_masks():
+    ids = [9, 1, 2, 9, 9, 3, 4, 9, 5]
+    batch = own(ids, "--eod-mask-loss --reset-position-ids --reset-attention-mask")
+    assert batch.loss_mask.tolist() == [[0, 1, 1, 0, 0, 1, 1, 0]]
+    assert batch.position_ids.tolist() == [[0, 0, 1, 2, 0, 0, 1, 2]]
+    assert batch.first_keys.tolist() == [[0, 1, 1, 1, 4, 5, 5, 5]]
+    plain = own(ids)
+    assert (plain.loss_mask.tolist(), plain.position_ids.tolist(), plain.first_keys) == ([[1] * 8], [[*range(8)]], None)
+
+
+def test_masks_at_sequence_bounds_need_no_eod():
+    write("a", [[[i] * 3] for i in range(20)])
+    for batch in open_data("--data-path a --split 1 --train-iters 5 --dataloader-inter-document-masking").train.take(
+        0, 5
+    ):
+        tokens = batch.tokens[0].tolist()
+        assert batch.first_keys[0].tolist() == [tokens.index(token) for token in tokens]
+        assert batch.position_ids[0].tolist() == [i - tokens.index(token) for i, token in enumerate(tokens)]
+
+
+def test_padding_is_masked_and_replaced():
+    batch = own([1, 2, 7, 7, 3, 4, 5, 6, 7], "--null-tokenizer-pad-id 7")
+    assert batch.tokens.tolist() == [[1, 2, 0, 0, 3, 4, 5, 6]]
+    assert batch.labels.tolist() == [[2, 0, 0, 3, 4, 5, 6, 0]]
+    assert batch.loss_mask.tolist() == [[1, 0, 0, 1, 1, 1, 1, 0]]
+
+
+def test_own_dataset_of_dictionaries():
+    item = {"tokens": torch.arange(8), "labels": torch.ones(8, dtype=torch.int32), "loss_mask": [0.5] * 8, "id": "x"}
+    batch = own(item)
+    assert (batch.tokens.tolist(), batch.labels.tolist()) == ([[*range(8)]], [[1] * 8])
+    assert (batch.loss_mask.tolist(), batch.labels.dtype) == ([[0.5] * 8], torch.long)
+
+
+@pytest.mark.parametrize(
+    ("item", "flags", "message"),
+    [
+        ([1] * 8, "", "train sample 0 must be 9 whole numbers"),
+        ([1.5] * 9, "", "must be 9 whole numbers"),
+        ({"input_ids": [1] * 9}, "", "needs 'tokens' and 'labels'"),
+        ({"tokens": [1] * 8, "labels": [-100] * 8}, "", "token id -100"),
+        ([1] * 9, "--train-iters 2", "has 1 samples, and the run needs 2"),
+        ([1] * 9, "--mock-data", "--mock-data cannot be used together"),
+    ],
+)
+def test_own_dataset_refusals(item, flags, message):
+    with pytest.raises(UserError, match=message):
+        own(item, flags)
+
+
+@pytest.mark.parametrize("token", [128, -1])
+def test_an_id_outside_the_padding_is_refused_at_start_up(token):
+    write("a", [[[1] * 200 + [token]]])
+    with pytest.raises(UserError, match=f"a.bin has token id {token}, outside .* 128"):
+        open_data("--data-path a --split 1 --vocab-size 100")
+
+
+def hidden_from_the_probe(token):
+    tokens = [1] * 40_000
+    tokens[1500:1510] = [token] * 10
+    write("a", [[tokens]])
+    return open_data("--data-path a --split 1 --vocab-size 100 --seq-length 1000")
+
+
+def test_an_id_outside_the_padding_is_refused_in_its_batch():
+    with pytest.raises(UserError, match=r"a\.bin \(train sample \d+\) has token id 128"):
+        hidden_from_the_probe(128).train.take(0, 39)
+
+
+def test_an_id_inside_the_padding_gets_one_warning(capsys):
+    data = hidden_from_the_probe(127)
+    data.train.take(0, 39), data.train.take(0, 39)
+    assert capsys.readouterr().err.count("token id 127") == 1 and not data.notices
+
+    write("b", [[[100] * 200]])
+    data = open_data("--data-path b --split 1 --vocab-size 100")
+    data.train.take(0, 10)
+    assert len(data.notices) == 1 and "b.bin has token id 100" in data.notices[0] and not capsys.readouterr().err
+
+
+def test_validation_sets_are_kept_apart():
+    corpus("t"), corpus("a", first=10_000), corpus("b", first=20_000)
+    flags = "--train-data-path t --eval-iters 5 --valid-data-path"
+    sets = open_data(f"{flags} 1 a 9 b --multiple-validation-sets").valid_sets
+    assert list(sets) == ["a", "b"]
+    for name, loader in sets.items():
+        assert rows(loader, 0, 5) == rows(open_data(f"{flags} {name}").valid, 0, 5)
+    named = f"{flags} a b --multiple-validation-sets --validation-set-names web"
+    assert list(open_data(f"{named} code").valid_sets) == ["web", "code"]
+    with pytest.raises(UserError, match="needs 2 different names"):
+        open_data(named)

@@ -1,0 +1,117 @@
+"""Resuming after a change of data. Ids are unique, so each sample says which dataset and tokens it holds."""
+
+import shutil
+
+import pytest
+
+from megatron.errors import UserError
+from tests.data.helpers import corpus, open_data, rows
+
+FIRST = {"a": 0, "b": 100_000, "c": 200_000}
+
+
+@pytest.fixture(autouse=True)
+def corpora(in_scratch_folder):
+    for seed, (name, first) in enumerate(FIRST.items()):
+        corpus(name, 200, first, seed)
+
+
+def run(flags, start, stop, saved=None):
+    data = open_data(f"--split 1 {flags}", saved=saved)
+    return rows(data.train, start, stop), data.describe(stop)
+
+
+def of(name, samples):
+    return [sample for sample in samples if sample[0] // 100_000 * 100_000 == FIRST[name]]
+
+
+def alone(name):
+    """One epoch of the dataset, in the order that every short run reads it."""
+    loader = open_data(f"--data-path {name} --split 1").train
+    return rows(loader, 0, len(loader.samples))
+
+
+def test_no_sample_is_repeated_or_skipped_across_changes_of_blend():
+    read, saved, start = [], None, 0
+    for blend, length, stop in [
+        ("3 a 1 b", 200, 101),
+        ("1 b 1 a", 200, 150),  # new weights, in another order
+        ("1 b 2 c", 300, 243),  # a rests, c is new, and the run is longer
+        ("a", 300, 260),  # a returns, alone
+        ("a b c", 400, 350),  # no weights
+        ("5 a 1 b 1 c", 420, 420),
+    ]:
+        samples, saved = run(f"--data-path {blend} --train-iters {length} --continue-datasets", start, stop, saved)
+        if blend == "1 b 2 c":
+            assert [len(of(name, samples)) for name in "abc"] == [0, 31, 62]
+        read, start = read + samples, stop
+    assert len(set(read)) == len(read) == 420
+    for name, dataset in zip("abc", saved["plan"]["datasets"]):
+        assert of(name, read) == alone(name)[: dataset["position"]]
+
+
+def test_a_longer_run_finishes_the_epoch_before_it_begins_another():
+    epoch = alone("a")
+    first, saved = run("--data-path a --train-iters 100", 0, 60)
+    second, _ = run(f"--data-path a --train-iters {2 * len(epoch)} --continue-datasets", 60, 2 * len(epoch), saved)
+    read = first + second
+    assert read[: len(epoch)] == epoch
+    again = [token for sample in read[len(epoch) :] for token in sample[1:]]
+    assert len(set(again)) == len(again) and read[len(epoch) :] != epoch
+
+
+@pytest.mark.parametrize("flag", ["--continue-datasets", ""])
+def test_a_restart_after_a_change_matches_an_unbroken_run(flag):
+    _, saved = run("--data-path 3 a 1 b --train-iters 100", 0, 50)
+    changed = "--data-path 1 a 2 b 4 c --train-iters 2000"
+    unbroken, _ = run(f"{changed} --continue-datasets", 50, 400, saved)
+    before, later = run(f"{changed} --continue-datasets", 50, 123, saved)
+    assert before + run(f"{changed} {flag}", 123, 400, later)[0] == unbroken
+
+
+@pytest.mark.parametrize("change", ["", "--train-iters 120", "--data-path 6 a 2 moved", "--continue-datasets"])
+def test_what_leaves_the_order_alone_resumes_silently(change):
+    for end in ("bin", "idx"):
+        shutil.copy(f"b.{end}", f"moved.{end}")
+    flags = "--data-path 3 a 1 b --split 1 --train-iters 100"
+    data = open_data(f"{flags} {change}", saved=run(flags, 0, 50)[1])
+    assert rows(data.train, 50, 100) == run(flags, 50, 100)[0] and not data.notices
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "bridged"),
+    [
+        ("--data-path 1 a 1 b", "weights differ", True),
+        ("--data-path 3 a 1 c", "c is new.*b is gone", True),
+        ("--train-iters 5000", "asks for 5,000 samples where it asked for 100", True),
+        ("--seed 5", "--seed was 1234 and is 5", False),
+        ("--seq-length 9", "--seq-length was 8 and is 9", False),
+        ("--split 9,1", "--split gives other sequences of a", False),
+    ],
+)
+def test_a_changed_order_is_refused_with_the_ways_on(change, cause, bridged):
+    flags = "--data-path 3 a 1 b --split 1 --train-iters 100"
+    _, saved = run(flags, 0, 50)
+    with pytest.raises(UserError, match=f"{cause}.*--allow-data-change") as error:
+        open_data(f"{flags} {change}", saved=saved)
+    assert ("--continue-datasets" in str(error.value)) == bridged
+    if not bridged:
+        with pytest.raises(UserError, match="cannot bridge"):
+            open_data(f"{flags} {change} --continue-datasets", saved=saved)
+    data = open_data(f"{flags} {change} --allow-data-change", saved=saved)
+    assert rows(data.train, 50, 60) == run(f"{flags} {change}", 50, 60)[0]
+    assert "may be repeated" in data.notices[0]
+
+
+def test_a_cyclic_order_depends_on_the_layout():
+    flags = "--data-path a --dataloader-type cyclic --global-batch-size 2"
+    saved = open_data(flags).describe(4)
+    with pytest.raises(UserError, match=r"cyclic over 1 ranks.*cyclic over 2 ranks"):
+        open_data(flags, ranks=2, saved=saved)
+
+
+def test_mock_data_may_run_longer_but_not_become_files():
+    _, saved = run("--mock-data", 0, 5)
+    assert run("--mock-data --train-iters 99", 5, 10, saved)[0] == run("--mock-data", 5, 10)[0]
+    with pytest.raises(UserError, match="the data was --mock-data and is files"):
+        run("--data-path a", 5, 10, saved)
