@@ -3,35 +3,19 @@
 #SBATCH --cpus-per-task=16
 #SBATCH --time=04:00:00
 #
-# Tokenizes a folder of JSON Lines files as a job array, and merges the parts into OUT/corpus.bin and OUT/corpus.idx:
+# Tokenises a corpus in PARTS parts, as a job array. The flags are those of megatron-preprocess-data.
 #
-#   job=$(sbatch --parsable --array=0-15 examples/prepare_data.sbatch IN OUT \
-#       --tokenizer-type HuggingFaceTokenizer --tokenizer-model FOLDER)
-#   sbatch --dependency=afterok:$job --wrap "megatron-merge-datasets --input OUT/parts --output-prefix OUT/corpus"
+#   flags=(--input corpus/ --output-prefix data/corpus --tokenizer-type HuggingFaceTokenizer --tokenizer-model FOLDER)
+#   job=$(sbatch --parsable --array=0-15 examples/prepare_data.sbatch 16 "${flags[@]}")
+#   sbatch --dependency=afterany:$job examples/prepare_data.sbatch 16 "${flags[@]}"
 #
-# The array counts from 0 in steps of 1. Task I of N takes files I, I + N, ..., so any N covers them all, and
-# without SLURM one process does. Flags after OUT go to megatron-preprocess-data.
+# The second job, which is no array, finishes any part that failed or timed out, and merges them all into
+# data/corpus_text_document.bin and .idx. Run alone, with or without SLURM, it does the whole work.
 set -euo pipefail
 
-if (($# < 2)) || [[ ! -d $1 ]]; then
-    echo "usage: sbatch --array=0-N $0 FOLDER_OF_JSONL OUT [FLAGS...]" >&2
+if [[ ! ${1:-} =~ ^[0-9]+$ ]]; then
+    echo "usage: sbatch [--array=0-LAST] prepare_data.sbatch PARTS FLAGS..." >&2
     exit 2
 fi
-shopt -s nullglob
-files=("$1"/*.jsonl*) out=$2
-task=${SLURM_ARRAY_TASK_ID:-0} tasks=${SLURM_ARRAY_TASK_COUNT:-1}
-if ((${#files[@]} == 0)); then
-    echo "$1 holds no .jsonl file, plain or compressed" >&2
-    exit 1
-fi
-if ((${SLURM_ARRAY_TASK_MAX:-0} != tasks - 1)); then
-    echo "give --array=0-$((tasks - 1)): with gaps in the array, some files would be left out" >&2
-    exit 1
-fi
-shift 2
-
-mkdir -p "$out/parts"
-for ((at = task; at < ${#files[@]}; at += tasks)); do
-    megatron-preprocess-data --input "${files[at]}" --output-prefix "$out/parts/$(printf %06d "$at")" \
-        --append-eod --workers "${SLURM_CPUS_PER_TASK:-1}" "$@"
-done
+exec megatron-preprocess-data --num-parts "$1" ${SLURM_ARRAY_TASK_ID:+--part "$SLURM_ARRAY_TASK_ID"} \
+    --workers "${SLURM_CPUS_PER_TASK:-1}" --append-eod "${@:2}"

@@ -4,7 +4,6 @@ import math
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 
 from megatron.config import fit
@@ -49,7 +48,9 @@ def parse(argv: Sequence[str] | None = None, world_size: int = 1) -> Config:
     built = {name: reading.build(section) for name, section in SECTIONS.items()}
     config = Config(**built, world_size=world_size, given=frozenset(values), unused=unused)
 
-    shaping = {each.name for section in (ModelConfig, MoEConfig, ParallelConfig) for each in fields(section)}
+    # A layout is judged only when every size that it depends on was read.
+    shapes = [each for section in (ModelConfig, MoEConfig, ParallelConfig) for each in flags_of(section)]
+    shaping = {each.name for each in shapes if each.type is not float}
     unsure = reading.broken & {*shaping, "micro_batch_size", "world_size", "spmd_2d_sharding"}
     if world_size > MOST_RANKS:
         reading.problems.append(f"--world-size must be at most {MOST_RANKS:,}, not {world_size}.")

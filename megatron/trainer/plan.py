@@ -141,6 +141,7 @@ def _memory(ranks: list[RankPlan]) -> Iterator[str]:
         "optimizer moments": state.moments,
     }
     rows = [[name, _size(size), f"{size:,} bytes"] for name, size in exact.items()]
+    rows[0][2] += "; ZeRO 3 gathers them from the master weights" * (rank.layout.zero_stage == 3)
     rows += [["activations", _size(used.activations), "estimated"], ["ZeRO buffers", _size(used.buffers), "estimated"]]
     rows += [["peak", _size(used.peak), f"estimated; {_size(on_cpu)} on CPUs"]]
     yield "on the fullest GPU" + (f", at PP rank {rank.pp_rank}" if rank.layout.pp > 1 else "") + ":"

@@ -1,7 +1,7 @@
 """An estimate of a step's peak memory, from what each module stores for backward.
 
-Memory peaks at one of two moments: early in backward, when a micro-batch's activations are all stored, or at its
-end, when the last units' gradients leave. The estimate counts tensors only: not an allocator's slack, CUDA's context
+Memory peaks in backward: early, when a micro-batch's activations are all stored, or later, when more of ZeRO's
+buffers are in flight. The estimate counts tensors only: not an allocator's slack, CUDA's context
 or NCCL's buffers. GPUs and CPUs differ in what a norm and a dropout store, and in how a scatter is done.
 """
 
@@ -41,39 +41,60 @@ def _moments(rank: RankPlan, sizes: "_Activations", gpu: bool) -> list[tuple[flo
     held = stored * chunks_open / layout.chunks + 2 * (layout.pp > 1) * rank.stream_bytes
     rerun = max((sum(sizes.layer[rank.kind(layer)] for layer in group) for group in rank.recomputed), default=0)
 
-    order = rank.order[::-1]
-    body = order[rank.last :]
-    working = max(sizes.working(kind) for kind in sizes.layer if rank.units[kind])
-    moments = [(held + rerun + working, _buffers(rank, order[: rank.last + 1], body[1:2], gpu))]
+    order, buffers = rank.order[::-1], _Buffers(rank, gpu)
+    working = rerun + max(sizes.working(kind) for kind in sizes.layer if rank.units[kind])
+    moments = [(held + working, buffers.inside(order, rank.last)), (0, buffers.update())]
     if rank.last:
-        moments.append((held + sizes.head(), _buffers(rank, order[:1], body[:1], gpu)))
+        moments.append((held + sizes.head(), buffers.inside(order, 0)))
     # Further into backward, each layer's activations have gone and more gradients are in flight.
-    each = stored / max(len(body) - rank.first, 1)
-    for done in {min(3, len(body) - 1), len(body) - 1}:
-        left = max(held - (done + 1) * each, 0) + (rerun + working if body[done] != "embedding" else 0)
-        moments.append((left, _buffers(rank, order[: rank.last + done + 1], body[done + 1 : done + 2], gpu, True)))
+    each = stored / (len(order) - rank.first - rank.last)
+    for at in {*range(min(4, len(order))), max(len(order) - 2, 0), len(order) - 1}:
+        left = max(held - (at + 1 - rank.last) * each, 0)
+        moments.append((left, buffers.leaving(order, at)))
+        if rank.last < at < len(order) - rank.first:
+            moments.append((left + each + working, buffers.inside(order, at)))
     return moments
 
 
-def _buffers(rank: RankPlan, reached: list[str], upcoming: list[str], gpu: bool, leaving: bool = False) -> float:
-    """While backward is in the last unit of `reached`; with `leaving`, as that unit's gradients leave."""
-    widths, units = rank.holding.widths, rank.holding.units
-    tied_open = rank.config.model.tied and rank.layout.pp == 1 and reached[-1] != "embedding"
+class _Buffers:
+    """Bytes of ZeRO's whole weights and gradients while backward is at unit `at` of `order`."""
 
-    def whole(names: list[str], stage: int) -> int:
-        return sum(bucket.whole for name in names for bucket in units[name] if bucket.stage >= stage)
+    def __init__(self, rank: RankPlan, gpu: bool) -> None:
+        self._rank, self._gpu, self._widths, self._units = rank, gpu, rank.holding.widths, rank.holding.units
+        self._tied = ["embedding"] * (rank.config.model.tied and rank.layout.pp == 1)
 
-    in_use = reached[-1:] + ["embedding"] * tied_open
-    in_flight = reached[-2:] if leaving else reached[-3:-1]
-    scatter = sum(
-        bucket.whole + (bucket.shard if gpu else bucket.whole)
-        for name in in_flight
-        for bucket in units[name]
-        if bucket.stage
-    )
-    reading = [name for name in reached[-1:] + upcoming if name != "embedding"]
-    reading += ["embedding"] * (tied_open and reached[-1] == "head")
-    return (whole(in_use, 2) + scatter) * widths.gradient + whole(reading, 3) * widths.weight
+    def inside(self, order: list[str], at: int) -> float:
+        """The next unit's weights are on their way, and the last two's gradients."""
+        return self._open(order[at : at + 1]) + self._gathered(order[at : at + 2]) + self._scattering(order, at)
+
+    def leaving(self, order: list[str], at: int) -> float:
+        """The next unit opens before this one closes, and then this one's gradients take an older scatter's place."""
+        before = self._gathered(order[at : at + 3]) + self._scattering(order, at)
+        after = self._gathered(order[at + 1 : at + 3]) + self._scattering(order, at + 1)
+        return self._open(order[at : at + 2]) + max(before, after)
+
+    def update(self) -> float:
+        """The optimizer widens bf16 gradients, one bucket at a time."""
+        widest = max(bucket.shard for _, _, bucket in self._rank.buckets())
+        return widest * self._widths.master * (self._widths.gradient < self._widths.master)
+
+    def _open(self, names: list[str]) -> int:
+        """A tied embedding's gradient is open from the head on."""
+        return self._whole(names if "embedding" in names else names + self._tied, 2) * self._widths.gradient
+
+    def _gathered(self, names: list[str]) -> int:
+        read = [name for name in names if name != "embedding"] + self._tied * ("head" in names)
+        return self._whole(read, 3) * self._widths.weight
+
+    def _scattering(self, order: list[str], done: int) -> int:
+        """What is sent, and what arrives: the sum, or over gloo every rank's term of it."""
+        earlier = order if self._rank.microbatches > 1 and self._rank.layout.zero_stage >= 2 else []
+        names = (earlier + order[:done])[-2:]  # the last micro-batch's are waited for only by this one's
+        buckets = [bucket for name in names for bucket in self._units[name] if bucket.stage]
+        return sum(each.whole + (each.shard if self._gpu else each.whole) for each in buckets) * self._widths.gradient
+
+    def _whole(self, names: list[str], stage: int) -> int:
+        return sum(bucket.whole for name in names for bucket in self._units[name] if bucket.stage >= stage)
 
 
 class _Activations:
@@ -98,7 +119,7 @@ class _Activations:
         """What the head stores, and its logits' gradient."""
         rank, widths = self._rank, self._rank.holding.widths
         row = rank.holding.part(self._model.vocab_size)
-        widened = widths.master + (widths.weight if widths.weight < widths.master else 0)
+        widened = widths.master * (2 if widths.weight < widths.master else 1)  # a copy, and the softmax
         if rank.chunked_logits:
             return self._input(plain=True) + self._whole + rank.logit_rows * row * (widths.weight + widened)
         return self._input() + row * (self._column + rank.tokens / rank.slices * widened)

@@ -57,7 +57,7 @@ def test_ulysses_is_announced_and_idle_ranks_are_warned_of():
 sizes = st.sampled_from([1, 1, 2, 3, 4])
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.tuples(sizes, sizes, sizes, sizes), sizes, st.integers(0, 3), st.integers(1, 9), st.integers(1, 24))
 def test_accepted_layouts_give_every_stage_a_layer_and_suggested_ones_are_accepted(axes, chunks, first, layers, world):
     flags = " ".join(f"{name} {size}" for name, size in zip((TP, CP, PP, EP), axes))

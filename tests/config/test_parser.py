@@ -60,7 +60,7 @@ def test_the_global_batch_defaults_to_one_micro_batch_a_rank():
         ("--group-query-attention --num-query-groups 3", "use 1, 2, 4"),
         ("--position-embedding-type rope --kv-channels 7", "RoPE turns pairs"),
         ("--seq-length 17", "above --max-position-embeddings"),
-        ("--log-intervlu --squared-relu", "keep one"),
+        ("--swiglu --squared-relu", "keep one"),
         ("--bf16 --fp16", "keep one"),
         ("--num-experts 2 --moe-router-topk 3", "above --num-experts"),
         ("--num-experts 2 --moe-router-topk 1", "needs --moe-router-pre-softmax"),

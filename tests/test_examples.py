@@ -1,0 +1,50 @@
+"""The launch examples' plans at full size. test_install.py trains each of them, shrunk."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.config.jobs import ROOT
+
+# The command, its machines, and the parameters that the model is known to have, in billions.
+EXAMPLES = [
+    ("gpt3.sh 125m", 1, 0.125),
+    ("gpt3.sh 350m", 1, 0.356),
+    ("gpt3.sh 760m", 1, 0.760),
+    ("gpt3.sh 1.3b", 1, 1.316),
+    ("gpt3.sh 2.7b", 1, 2.652),
+    ("gpt3.sh 6.7b", 1, 6.658),
+    ("gpt3.sh 13b", 1, 12.85),
+    ("llama3.sh 8b", 1, 8.030),
+    ("llama3.sh 70b", 8, 70.55),
+    ("long_context.sh", 1, 8.030),
+    ("sharding_2d.sh", 1, 13.02),
+    ("mixture_of_experts.sh", 4, 46.70),
+]
+
+
+def run_example(command, **variables):
+    script, *words = command.split()
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)} | variables
+    return subprocess.run([ROOT / "examples" / script, *words], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("command", "nodes", "billions"), EXAMPLES)
+def test_an_example_is_the_model_that_it_names_and_fits_80_gb_gpus(command, nodes, billions):
+    done = run_example(f"{command} --dry-run", NNODES=str(nodes))
+    assert done.returncode == 0, done.stderr
+    parameters = int(re.search(r"([\d,]+) parameters", done.stdout)[1].replace(",", ""))
+    assert parameters == pytest.approx(billions * 1e9, rel=0.003)
+    assert float(re.search(r"peak +([\d.]+) GiB", done.stdout)[1]) < 70
+
+
+@pytest.mark.parametrize("command", ["gpt3.sh 7b", "llama3.sh", "continue_from_hf.sh --bf16 x", "prepare_data.sbatch"])
+def test_a_wrong_call_gets_the_usage(command):
+    done = run_example(command)
+    assert done.returncode == 2
+    assert done.stderr.startswith("usage:")
