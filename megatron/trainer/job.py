@@ -78,7 +78,8 @@ def prepare(
     datasets: Sequence[MapDataset | None] | None,
 ) -> Job:
     """Collective. Whatever can refuse the job quickly comes before the model is built."""
-    checkpoints = Checkpoints.find(config)
+    # A comparison writes nothing, and may share its command line with a live run, whose folder it must not claim.
+    checkpoints = Checkpoints.find(config.replace(save=None) if config.run.compare_splits else config)
     tokenizer = build_tokenizer(checkpoints.config.tokenizer)
     config = checkpoints.fit_vocabulary(tokenizer.size)
     roll = Roll(launch.backend_timeout(config))

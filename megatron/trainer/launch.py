@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import socket
 from collections.abc import MutableMapping
 from datetime import timedelta
 
@@ -61,6 +62,8 @@ def start(config: Config, store: dist.Store | None = None) -> torch.device:
         timeout = backend_timeout(config)
         backend = config.parallel.distributed_backend if device.type == "cuda" else "gloo"
         store = store or open_store(place, timeout.total_seconds())
+        if backend == "nccl" and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+            claim(store, f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}")
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout)
     return device
 
@@ -76,6 +79,15 @@ def choose_device(place: Place, gpus: int) -> torch.device:
             "or check CUDA_VISIBLE_DEVICES."
         )
     return torch.device("cuda", place.local_rank)
+
+
+def claim(store: dist.Store, gpu: str) -> None:
+    """NCCL refuses two ranks on one GPU, but only at its first collective, and without naming a fix."""
+    if store.add(f"megatron/gpu/{gpu}", 1) > 1:
+        raise UserError(
+            f"Two ranks are on one GPU ({gpu}). Start one rank per GPU, or share it with --distributed-backend gloo, "
+            "or run on the CPU with CUDA_VISIBLE_DEVICES set to nothing."
+        )
 
 
 def before_blackwell() -> bool:

@@ -41,19 +41,25 @@ class Loop:
         if self.config.parallel.input_split_dim == "auto" and first < job.last_iteration:
             progress.split = choose_split(self.config, job.mesh, job.engine, job.next_batches(), progress.split)
         if run.eval_at_start:
-            self.validate(advance=False)  # so that restarts leave later evaluations as they would have been
+            self.validate(consume=False)  # so that restarts leave later evaluations as they would have been
         self.clock = time.perf_counter()
         while progress.iteration < job.last_iteration and not order.stops:
-            signalled = self.iterate()
-            if self.evaluates_at(progress.iteration):
-                self.validate()
-            order = self.agree(signalled)
-            self.keep(order)
+            order = self.advance()
         self.profiler.close()
         if not order.stops:
             self.validate(final=True)
             self.evaluate("test", "", job.data.test, 0, final=True)
+        job.monitor.at(progress.iteration, "saving")
         job.checkpoints.finish()
+
+    def advance(self) -> Order:
+        """An iteration, and all that is due after it."""
+        signalled = self.iterate()
+        if self.evaluates_at(self.progress.iteration):
+            self.validate()
+        order = self.agree(signalled)
+        self.keep(order)
+        return order
 
     def iterate(self) -> bool:
         """One iteration. On the last rank, returns whether any rank has had the exit signal."""
@@ -94,7 +100,6 @@ class Loop:
             result = job.engine.step(batches, iteration, rates)
             done = time.perf_counter()
         if nonfinite.is_fatal(result, self.config):
-            job.checkpoints.finish()
             raise nonfinite.explain(job, batches, iteration, result)
         return result, read - start, done - read
 
@@ -116,7 +121,6 @@ class Loop:
         due = "lasting" if asked and self.config.checkpoint.save else job.checkpoints.due(iteration)
         interval = self.config.health.check_weight_hash_across_dp_replicas_interval
         if interval and (due or iteration % interval == 0):
-            job.checkpoints.finish()
             check_replicas(job.engine.state(), job.roll, job.hosts, iteration)
         if due:
             if self.logs:
@@ -136,11 +140,11 @@ class Loop:
             run.start_eval_at_iter or 0
         )
 
-    def validate(self, *, final: bool = False, advance: bool = True) -> None:
+    def validate(self, *, final: bool = False, consume: bool = True) -> None:
         began = time.perf_counter()
         for name, loader in self.job.data.valid_sets.items():
             self.evaluate("valid", name, loader, self.progress.consumed_valid_samples, final)
-        if advance and self.job.data.valid_sets:
+        if consume and self.job.data.valid_sets:
             self.progress.consumed_valid_samples += self.config.run.eval_iters * self.job.timetable.eval_batch
         self.clock = time.perf_counter()
         self.evaluation_s = self.clock - began

@@ -2,8 +2,8 @@
 
 import os
 import signal
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -17,7 +17,7 @@ from megatron.errors import UserError
 from megatron.trainer import launch
 from megatron.trainer.engine import Recipe
 from megatron.trainer.exits import Alarm
-from megatron.trainer.job import prepare
+from megatron.trainer.job import Job, prepare
 from megatron.trainer.loop import Loop
 from megatron.trainer.out_of_memory import advising
 from megatron.trainer.place import Place
@@ -31,6 +31,18 @@ FAILURE_MEETING_S = 30
 def run(
     config: Config, place: Place, alarm: Alarm, recipe: Recipe | None, datasets: Sequence[MapDataset | None] | None
 ) -> None:
+    with opened(config, place, recipe, datasets) as (job, cleanup):
+        if config.run.compare_splits:
+            compare_splits(job.config, job.mesh, job.engine, job.next_batches())
+        else:
+            Loop(job, alarm, cleanup).run()
+
+
+@contextmanager
+def opened(
+    config: Config, place: Place, recipe: Recipe | None = None, datasets: Sequence[MapDataset | None] | None = None
+) -> Iterator[tuple[Job, ExitStack]]:
+    """A job that is ready to train, and the stack of what is closed after it."""
     timeout_s = 60 * config.parallel.distributed_timeout_minutes
     taken = config.run.exit_signal_handler and config.run.exit_signal == signal.SIGUSR1
     store = launch.open_store(place, max(timeout_s, START_UP_S))
@@ -44,11 +56,7 @@ def run(
         device = launch.start(config, monitor.store)
         if ours:
             cleanup.callback(dist.destroy_process_group)
-        job = prepare(config, device, monitor, cleanup, recipe or Recipe(), datasets)
-        if config.run.compare_splits:
-            compare_splits(job.config, job.mesh, job.engine, job.next_batches())
-        else:
-            Loop(job, alarm, cleanup).run()
+        yield prepare(config, device, monitor, cleanup, recipe or Recipe(), datasets), cleanup
 
 
 def fail_together(place: Place, error: UserError) -> NoReturn:

@@ -74,6 +74,14 @@ def test_device_choice():
         launch.choose_device(Place(local_rank=3), gpus=2)
 
 
+def test_two_ranks_on_one_gpu_are_refused():
+    store = torch.distributed.HashStore()
+    launch.claim(store, "a GPU-1")
+    launch.claim(store, "a GPU-2")
+    with pytest.raises(UserError, match="Two ranks are on one GPU"):
+        launch.claim(store, "a GPU-1")
+
+
 @pytest.mark.parametrize(
     ("flags", "old_gpu", "connections"),
     [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import selectors
 import signal
@@ -159,7 +160,7 @@ class Monitor:
         os._exit(1)
 
     def _frame(self) -> FrameType:
-        return sys._current_frames()[self.main]
+        return thread_frames()[self.main]
 
     def _frames(self) -> traceback.StackSummary:
         frames = traceback.StackSummary.extract(traceback.walk_stack(self._frame()), limit=4, lookup_lines=False)
@@ -188,13 +189,25 @@ class Monitor:
         """The status with stacks. For a main thread that has already failed, they show where it did."""
         if self.parting:
             return self.parting
-        frames = sys._current_frames()
+        frames = thread_frames()
         text = "".join(
             f" thread {thread.name}:\n" + "".join(traceback.format_stack(frames[thread.ident], STACK_DEPTH))
             for thread in threading.enumerate()
             if thread not in self.threads and thread.ident in frames
         )
         return replace(self._status(idle_s, self._frames()), stacks=text)
+
+
+def thread_frames() -> dict[int, FrameType]:
+    """In Python 3.11, a garbage collection inside `_current_frames` can deadlock the process."""
+    pausing = sys.version_info < (3, 12) and gc.isenabled()
+    if pausing:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pausing:
+            gc.enable()
 
 
 def explain(error: BaseException) -> str:
