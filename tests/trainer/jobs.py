@@ -2,10 +2,12 @@
 
 import json
 import os
+import secrets
 import shlex
 import socket
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tests.ranks import CONTEXT
@@ -40,8 +42,10 @@ def curve(folder):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range that the kernel hands out, where another process could get it before rank 0 has started."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 10000 + secrets.randbelow(10000))) as server:
+            return server.getsockname()[1]
 
 
 def wait_until(condition, timeout=180):
