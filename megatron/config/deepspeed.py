@@ -74,7 +74,7 @@ def read_deepspeed(path: str, flags: Mapping[str, Flag]) -> DeepSpeedFile:
                 found.accumulation_steps = flags["global_batch_size"].read([str(value)])
             elif key not in FIELD_OF_KEY:
                 found.unused.append(key if key.isprintable() else quoted(key))
-            elif not (key == "fp16.loss_scale" and value == 0):  # 0 asks for the dynamic scale, our default
+            elif not (key == "fp16.loss_scale" and str(value) == "0"):  # 0 asks for the dynamic scale, our default
                 name = FIELD_OF_KEY[key]
                 found.implied.append((f'"{key}" in {path}', {name: _read(key, value, flags[name])}))
         except ValueError as error:
@@ -88,9 +88,9 @@ def _read(key: str, value: Any, flag: Flag) -> Any:
             raise ValueError(f"must be true or false, not {quoted(json.dumps(value))}")
         return value
     if key == "fp16.initial_scale_power":
-        if value not in range(128):
+        if str(value) not in map(str, range(128)):
             raise ValueError(f"must be a whole number from 0 to 127, not {quoted(json.dumps(value))}")
-        value = 2**value
+        value = 2 ** int(value)
     return flag.read([str(value)])
 
 
@@ -99,4 +99,4 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key.lower()}.")
         else:
-            yield prefix + key.lower(), value
+            yield prefix + key.lower(), int(value) if isinstance(value, float) and value.is_integer() else value

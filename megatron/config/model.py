@@ -17,7 +17,7 @@ def parse_layer_pattern(text: str) -> int | tuple[int, ...]:
     def expand(node: ast.expr) -> list[int]:
         match node:
             case ast.Constant(value=0 | 1 as entry):
-                return [int(entry)]
+                return [1 if entry else 0]
             case ast.List(elts=parts):
                 pattern = [entry for part in parts for entry in expand(part)]
             case ast.BinOp(left, ast.Add(), right):

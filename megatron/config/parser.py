@@ -45,7 +45,7 @@ def parse(argv: Sequence[str] | None = None, world_size: int = 1) -> Config:
     for section in SECTIONS.values():
         if not (from_checkpoint and section in (ModelConfig, MoEConfig)):
             reading.check(section)
-    built = {name: reading.build(section) for name, section in SECTIONS.items()}
+    built: dict[str, Any] = {name: reading.build(section) for name, section in SECTIONS.items()}
     config = Config(**built, world_size=world_size, given=frozenset(values), unused=unused)
 
     # A layout is judged only when every size that it depends on was read.
@@ -111,6 +111,8 @@ def _fold(reading: Reading, world_size: int) -> Unused:
     assumed = path is not None and bool(values.get("dry_run")) and not os.path.exists(path)
     if path is not None and not assumed:
         file = read_deepspeed(path, {each.name: each for section in SECTIONS.values() for each in flags_of(section)})
+    if file.problems and "micro_batch_size" not in values:
+        reading.broken.add("micro_batch_size")  # the file may well have it
     reading.problems += file.problems + fold(values, spellings, file.implied)
     model_parallel = math.prod(values.get(axis, 1) for axis in fit.AXES[:3])
     if file.accumulation_steps and "micro_batch_size" in values and world_size % model_parallel == 0:

@@ -154,7 +154,7 @@ class _Activations:
     def _attention(self) -> float:
         model, holding, cp = self._model, self._rank.holding, self._rank.layout.cp
         queries, keys = (count * cp * model.head_width for count in holding.ulysses_heads[0])
-        stored = (2 * queries + 2 * keys) * self._column
+        stored: float = (2 * queries + 2 * keys) * self._column
         if cp > 1:
             stored += len(holding.heads) * model.head_width * self._column
         if model.qk_layernorm:

@@ -89,7 +89,7 @@ class Holding:
         learned = model.position_embedding_type == "learned_absolute"
         positions = [[(model.max_position_embeddings, hidden)]] if learned else []
         output = [] if model.tied and self.layout.pp == 1 else [table]
-        units = {
+        units: dict[str, list[tuple[WeightClass, list[Parameter]]]] = {
             "embedding": [("dense", [table, *positions])],
             "dense layer": list(self._layer(experts=False)),
             "expert layer": list(self._layer(experts=True)) if self.experts else [],

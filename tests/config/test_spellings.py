@@ -57,7 +57,7 @@ def test_contradictions_are_refused(flags, message):
 
 DEEPSPEED = {
     "train_micro_batch_size_per_gpu": 2,
-    "gradient_accumulation_steps": 3,
+    "gradient_accumulation_steps": 3.0,
     "train_batch_size": "auto",
     "gradient_clipping": 0.5,
     "steps_per_print": 10,
