@@ -19,6 +19,7 @@ from megatron.data.inputs import InputFlags, Span
 from megatron.errors import UserError
 
 CHUNK = 1 << 18  # characters
+JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:.*\}\s*')
 NOT_BLANK = re.compile(r"[^ \t\n\ufeff]")
 
 
@@ -111,13 +112,16 @@ def _reading(span: Span, flags: InputFlags) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except UnicodeError:
+    except UnicodeError as error:
         if span.format == "parquet":
             raise UserError(
                 f"{span.path} holds a string that is not UTF-8, as Parquet needs. Write it again."
             ) from None
+        nul = error.args == ("NUL",)
+        cause = " (it holds NUL bytes; if they are strays, remove them)" if nul else ""
         raise UserError(
-            f"{span.path} is not {flags.encoding} text. Name its encoding with --encoding (such as utf-16, cp1252 "
+            f"{span.path} is not {flags.encoding} text{cause}. "
+            "Name its encoding with --encoding (such as utf-16, cp1252 "
             "or gb18030), or save it as UTF-8."
         ) from None
     except Exception as error:  # each decompressor, and Arrow, has exceptions of its own
@@ -165,7 +169,7 @@ def _too_long(flags: InputFlags) -> Broken:
 def _checked(text: str) -> str:
     # UTF-16 without a byte-order mark can be valid UTF-8, with a NUL beside every letter.
     if "\0" in text:
-        raise UnicodeError
+        raise UnicodeError("NUL")
     return text
 
 
@@ -208,6 +212,8 @@ def _plain(lines: Iterator[tuple[int, str | None]], span: Span, flags: InputFlag
 
     for number, line in lines:
         blank = line is not None and not line.strip()
+        if number == 1 and flags.input_format is None and line and JSON_OBJECT.fullmatch(line):
+            raise UserError(f"{span.path} is named like plain text but begins like JSON. Pass --input-format.")
         if size <= limit + 1 and (size or not blank) and not (blank and unit == "paragraph"):
             first = first if size else number
             held.append(line or "")

@@ -176,6 +176,7 @@ def _hugging_face(config: TokenizerConfig) -> Tokenizer:
 
     source = _needed(config, "tokenizer_model")
     files: list[Path] = []
+    model: Any
 
     def find(name: str) -> Path | None:
         path = _hugging_face_file(source, name)
@@ -200,7 +201,7 @@ def _hugging_face(config: TokenizerConfig) -> Tokenizer:
                 settings |= {key: value for key, value in _json(path).items() if value is not None}
         for _, added in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
             model.add_tokens([tokenizers.AddedToken(**added)])
-        names = {role: settings.get(f"{role}_token") for role in ("eos", "bos", "unk", "pad")}
+        names: dict[str, Any] = {role: settings.get(f"{role}_token") for role in ("eos", "bos", "unk", "pad")}
         names = {role: name["content"] if isinstance(name, dict) else name for role, name in names.items()}
         usual = [name for name in USUAL_ENDS if model.token_to_id(name) is not None]
         if names["eos"] is None and len(usual) != 1:

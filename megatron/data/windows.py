@@ -21,7 +21,7 @@ MOST_ENTRIES = 2 ** (64 - OFFSET_BITS)  # sequences and samples in one index
 
 
 class Epochs(NamedTuple):
-    count: int
+    passes: int
     separate: int | None  # the samples before the last epoch, if that is shuffled on its own
     samples: int
 
@@ -56,7 +56,7 @@ class Windows:
             "seq_length": seq_length,
             "seed": seed,
         }
-        work = epochs.count * len(sequences) + epochs.samples
+        work = epochs.passes * len(sequences) + epochs.samples
 
         def build() -> Arrays:
             file.verify()
@@ -66,8 +66,8 @@ class Windows:
                 return _build(file.lengths, sequences, epochs, seq_length, seed)
             except MemoryError:
                 raise UserError(
-                    f"The index for {epochs.samples:,} samples ({epochs.count:,} epochs) of {file.prefix} is too large "
-                    "to build. Check --train-iters, --train-samples and --eval-iters, or give more data."
+                    f"The index for {epochs.samples:,} samples ({epochs.passes:,} epochs) of {file.prefix} is too "
+                    "large to build. Check --train-iters, --train-samples and --eval-iters, or give more data."
                 ) from None
 
         self._order, self._starts = cache.get(key, file.prefix, max(work, len(file)), 2, build)
@@ -96,7 +96,7 @@ def _build(lengths: np.ndarray, sequences: range, epochs: Epochs, seq_length: in
     # The legacy generator, and these shuffles in this order, are what makes the order Megatron's.
     random = np.random.RandomState(seed)
     ids = np.arange(len(sequences), dtype=np.uint32 if len(sequences) < 2**32 else np.int64)
-    order = np.tile(ids, epochs.count)
+    order: np.ndarray = np.tile(ids, epochs.passes)
     _shuffle(order, None if epochs.separate is None else len(order) - len(ids), random)
 
     own_lengths = lengths[sequences.start : sequences.stop].copy()  # the file's are unaligned, and slow to pick from

@@ -5,10 +5,11 @@ The index begins with its counts, so lengths and bounds wait in nameless files u
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class TokenWriter:
         self.dtype = dtype
         self.documents = self.sequences = self.tokens = 0
         self._tokens, self._index = (stack.enter_context(path.open("wb")) for path in (tokens, index))
-        spool = partial(tempfile.TemporaryFile, dir=index.parent)
+        spool: Callable[[], Any] = partial(tempfile.TemporaryFile, dir=index.parent)
         self._lengths, self._bounds, self._modes = (stack.enter_context(spool()) for _ in range(3))
 
     def add(self, tokens: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> None:

@@ -158,8 +158,10 @@ def test_a_cut_cache_entry_is_rebuilt():
     flags = "--data-path a --split 1 --data-cache-path cache"
     expected = rows(open_data(flags).train, 0, 10)
     (entry,) = Path("cache").iterdir()
-    for size in (entry.stat().st_size - 100, 70, 5, 0):
-        os.truncate(entry, size)
+    whole = entry.read_bytes()
+    for size in (len(whole) - 100, 70, 5, 0):
+        entry.unlink()  # the earlier loaders still have it mapped
+        entry.write_bytes(whole[:size])
         assert rows(open_data(flags).train, 0, 10) == expected
 
 

@@ -84,6 +84,13 @@ def test_zstd_and_parquet(texts_of):
         texts_of("--input a.PARQUET --json-keys body")
 
 
+def test_json_lines_named_txt_are_not_taken_for_prose(texts_of):
+    Path("a.txt").write_text(CLEAN, "utf-8")
+    with pytest.raises(UserError, match="begins like JSON"):
+        texts_of("--input a.txt")
+    assert texts_of("--input a.txt --input-format json") == TEXTS
+
+
 def test_documents_of_plain_text(texts_of):
     Path("a.txt").write_bytes(b"\r\none\r\n two\r\n\r\n\r\nthree\r\n\r\n")
     assert texts_of("--input a.txt --text-documents paragraph") == ["one\n two", "three"]

@@ -5,7 +5,11 @@ import shutil
 import pytest
 
 from megatron.errors import UserError
-from tests.data.helpers import corpus, open_data, rows
+from megatron.tools import dump_samples
+from megatron.trainer.engine import Engine
+from megatron.trainer.main import main
+from tests.data.helpers import JOB, corpus, open_data, rows, words
+from tests.ranks import run_ranks
 
 FIRST = {"a": 0, "b": 100_000, "c": 200_000}
 
@@ -115,3 +119,38 @@ def test_mock_data_may_run_longer_but_not_become_files():
     assert run("--mock-data --train-iters 99", 5, 10, saved)[0] == run("--mock-data", 5, 10)[0]
     with pytest.raises(UserError, match="the data was --mock-data and is files"):
         run("--data-path a", 5, 10, saved)
+
+
+def _train_twice(first, second):
+    """What this rank's engine was fed over both runs, by iteration."""
+    fed, step = {}, Engine.step
+
+    def recording(self, batches, iteration, rates):
+        fed[len(fed) + 1] = [(*b.tokens[0].tolist(), int(b.labels[0, -1])) for b in batches]
+        return step(self, batches, iteration, rates)
+
+    Engine.step = recording
+    main(first)
+    with pytest.raises(UserError, match="Resuming would change the sample order"):
+        main(second)
+    main([*second, "--continue-datasets"])
+    return fed
+
+
+def test_the_trainer_continues_a_new_blend_from_its_checkpoint(capsys):
+    job = f"{JOB} --vocab-size 204000 --hidden-size 2 --global-batch-size 4 --lr 0.001 --split 1"
+    job += " --save run --load run --save-interval 100 --override-opt-param-scheduler"
+    first = words(f"{job} --data-path 3 a 1 b --train-iters 3")
+    second = words(f"{job} --data-path 1 a 2 b 1 c --train-iters 6")
+    by_rank = run_ranks(2, _train_twice, first, second)
+    batches = {i: [row for turn in zip(*(fed[i] for fed in by_rank)) for row in turn] for i in range(1, 7)}
+    read = [row for batch in batches.values() for row in batch]
+    for name, count in (("a", 12), ("b", 9), ("c", 3)):
+        assert of(name, read) == alone(name)[:count]
+
+    capsys.readouterr()
+    dump_samples.main([*second, "--iteration", "5"])
+    shown = [line for line in capsys.readouterr().out.splitlines() if line[0].isdigit()]
+    assert [*map(int, " ".join(shown).split())] == [token for row in batches[5] for token in row]
+    with pytest.raises(UserError, match="before the data changed"):
+        dump_samples.main([*second, "--iteration", "2"])
