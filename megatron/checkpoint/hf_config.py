@@ -26,6 +26,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "mixtral": {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
     "qwen3_moe": {"num_key_value_heads": 4, "sliding_window": 4096},
 }
+SIZES = {
+    **dict.fromkeys(("n_layer", "num_hidden_layers", "num_experts", "num_local_experts", "num_experts_per_tok"), 10**4),
+    **dict.fromkeys(("n_embd", "n_head", "n_inner", "n_positions", "hidden_size", "num_attention_heads"), 10**9),
+    **dict.fromkeys(("num_key_value_heads", "head_dim", "intermediate_size", "moe_intermediate_size"), 10**9),
+    **dict.fromkeys(("max_position_embeddings", "vocab_size"), 10**9),
+}
 GPT2_ACTIVATIONS = {"gelu_tanh": "gelu_new", "gelu_erf": "gelu", "squared_relu": "relu2"}
 LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
@@ -41,11 +47,14 @@ def flags_from_config(config: dict[str, Any]) -> dict[str, Any]:
     if config.get("quantization_config"):
         raise Unsupported("quantization_config")
     config = DEFAULTS.get(family, {}) | config
+    for name, most in SIZES.items():
+        if config.get(name) is not None and (type(config[name]) is not int or not 1 <= config[name] <= most):
+            raise Unsupported(f"{name} {config[name]!r} (not a whole number from 1 to {most:,})")
     flags = _from_gpt2(config) if family == "gpt2" else _from_llama(config) | _from_rope(config) | _from_moe(config)
     flags["padded_vocab_size"] = config["vocab_size"]
     flags["untie_embeddings_and_output_weights"] = not config.get("tie_word_embeddings", False)
-    for name in ("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings", "padded_vocab_size"):
-        if type(flags[name]) is not int or flags[name] < 1:
+    for name in ("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings", "norm_epsilon"):
+        if not isinstance(flags[name], int | float):
             raise Unsupported(f"{flags[name]!r} as the model's {name}")
     return flags
 

@@ -102,8 +102,8 @@ def _flags(args: dict[str, Any], core: bool, path: Path) -> dict[str, Any]:
         flags["position_embedding_type"] = "rope"
     if core:  # Megatron Core takes the flag and does nothing with it
         flags["apply_residual_connection_post_layernorm"] = False
-    if flags.get("tokenizer_type") == "NullTokenizer" and not core:  # its end of document came after --vocab-size
-        flags["vocab_size"] += 1
+    if flags.get("tokenizer_type") == "NullTokenizer" and "null_tokenizer_eod_id" not in args and "vocab_size" in flags:
+        flags["vocab_size"] += 1  # before that flag, the end of document came after --vocab-size ids
     if flags.get("moe_router_load_balancing_type") not in ("aux_loss", "seq_aux_loss", "none"):
         flags.pop("moe_router_load_balancing_type", None)
     if isinstance(flags.get("moe_aux_loss_coeff"), tuple):

@@ -59,7 +59,7 @@ class Source:
         for name in sorted(stored.keys() | shapes.keys()):
             if stored.get(name) != shapes.get(name):
                 there, here = (list(side[name]) if name in side else "absent" for side in (stored, shapes))
-                raise UserError(f"{name} is {there} in {self.path}, but {here} in the model that it describes.")
+                raise UserError(f"{name} is {there} in {self.path}, but {here} in the model that its flags describe.")
 
     def load(self, state: Mapping[str, list[Shard]], exact: bool = False, extend: bool = False) -> None:
         """Fills this rank's shards. `exact` prefers master copies. With `extend` the vocabulary may grow."""

@@ -64,13 +64,13 @@ def relocated(flags: dict[str, Any], folder: Path) -> dict[str, Any]:
     return flags | {field: str(folder / name) for field, name in names.items() if (folder / name).exists()}
 
 
-def for_hugging_face(config: TokenizerConfig) -> dict[str, bytes]:
+def for_hugging_face(config: TokenizerConfig, end_of_document: str) -> dict[str, bytes]:
     """Files that `transformers` opens as this tokenizer. Empty if it has no such tokenizer, or they are not here."""
     contents = collect(config)
     if config.tokenizer_type == "TikTokenizer" or not contents:
         return {}
     settings: dict[str, Any] = {
         "GPT2BPETokenizer": {"tokenizer_class": "GPT2Tokenizer"},
-        "HuggingFaceTokenizer": {"tokenizer_class": "PreTrainedTokenizerFast"},
+        "HuggingFaceTokenizer": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end_of_document},
     }.get(config.tokenizer_type, {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False})
     return {"tokenizer_config.json": json.dumps(settings).encode(), **contents}

@@ -21,7 +21,7 @@ from megatron.checkpoint.opening import naming_last_good, open_existing
 from megatron.config import parse_sections
 from megatron.config.data import TokenizerConfig
 from megatron.config.flag import flag
-from megatron.data.tokenizers import build_tokenizer
+from megatron.data.tokenizers import Tokenizer, build_tokenizer
 from megatron.errors import UserError
 from megatron.model.shapes import logical_shapes
 
@@ -48,18 +48,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     source = open_existing(flags.load, flags.ckpt_step)
     if flags.to == "hf":
         config_from_flags(source.model, source.moe)  # refuses before any work is done
-    tokenizer, eod = _tokenizer(source, named)
+    tokenizer, built = _tokenizer(source, named)
     with naming_last_good(source.path), _whole_or_nothing(target) as draft:
         source.check_shapes(logical_shapes(source.model, source.moe))
         if flags.to == "hf":
-            _to_hf(source, draft, flags, tokenizer, eod)
+            _to_hf(source, draft, flags, tokenizer, built)
         else:
             _to_native(source, draft, tokenizer)
     print(f"converted {source.path} to {target}")
 
 
-def _tokenizer(source: Source, named: TokenizerConfig) -> tuple[TokenizerConfig, int | None]:
-    """The tokenizer, with local paths, and its end of document. Only one that the flags name must be there."""
+def _tokenizer(source: Source, named: TokenizerConfig) -> tuple[TokenizerConfig, Tokenizer | None]:
+    """The tokenizer's flags, with local paths, and the tokenizer. Only one that the flags name must be there."""
     config = source.tokenizer if named == TokenizerConfig() else named
     try:
         built = build_tokenizer(config)
@@ -75,15 +75,19 @@ def _tokenizer(source: Source, named: TokenizerConfig) -> tuple[TokenizerConfig,
         )
     if config.tokenizer_type == "HuggingFaceTokenizer" and not Path(config.tokenizer_model or "").exists():
         config = replace(config, tokenizer_model=str(built.files[0].parent))
-    return config, built.eod
+    return config, built
 
 
-def _to_hf(source: Source, draft: Path, flags: ConvertFlags, tokenizer: TokenizerConfig, eod: int | None) -> None:
+def _to_hf(
+    source: Source, draft: Path, flags: ConvertFlags, tokenizer: TokenizerConfig, built: Tokenizer | None
+) -> None:
     dtype = {None: None, "fp32": DTYPES["F32"], "bf16": DTYPES["BF16"], "fp16": DTYPES["F16"]}[flags.dtype]
-    hf.write_hf(source, draft, dtype, {"bos_token_id": eod, "eos_token_id": eod})
-    contents = {} if eod is None else tokenizer_files.for_hugging_face(tokenizer)
+    # A document starts with what the tokenizer puts first, or else after the end of the one before.
+    first, last = ((built.encode("") or [built.eod])[0], built.eod) if built else (None, None)
+    hf.write_hf(source, draft, dtype, {"bos_token_id": first, "eos_token_id": last})
+    contents = tokenizer_files.for_hugging_face(tokenizer, built.decode([built.eod])) if built else {}
     tokenizer_files.write(draft, contents)
-    if eod is not None and not contents:
+    if built and not contents:
         print(f"warning: Hugging Face has no {tokenizer.tokenizer_type}, so no tokenizer is written", file=sys.stderr)
     if source.moe.moe_expert_capacity_factor:
         print("warning: Hugging Face drops no tokens; --moe-expert-capacity-factor is left behind", file=sys.stderr)

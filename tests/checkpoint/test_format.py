@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,7 @@ def test_format_1_resumes_as_it_did(tmp_path, line_end):
 def grid(draw, whole):
     """A tensor cut into a random grid of shards."""
     edges = [sorted({0, size} | draw(st.sets(st.integers(0, size), max_size=3))) for size in whole.shape]
-    spans = [list(zip(cuts, cuts[1:])) for cuts in edges]
+    spans = [list(pairwise(cuts)) for cuts in edges]
     boxes = [(r, c) for r in spans[0] for c in spans[1]]
     return [Shard("w", tuple(whole.shape), (r[0], c[0]), whole[slice(*r), slice(*c)].clone()) for r, c in boxes]
 
