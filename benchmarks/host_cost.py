@@ -4,8 +4,9 @@
 
 On a GPU the host must issue a layer faster than the device runs it, and slices multiply that work. A model of
 negligible width has nothing else to pay for. This process is one rank of two, on a back end that moves no data, so
-our figures include launching and waiting for collectives, which the plain layer does not have. A layer's cost is the
-difference between a deep and a shallow model's, in which the embedding, the loss and the step's own work cancel.
+our figures include launching and waiting for collectives, which the plain layer does not have; the row without
+communication leaves out the calls to torch.distributed. A layer's cost is the difference between a deep and a shallow
+model's CPU time, in which the embedding, the loss and the step's own work cancel.
 """
 
 import argparse
@@ -34,7 +35,7 @@ HIDDEN, HEADS, MLP, ROWS, LENGTH = 16, 4, 32, 2, 8
 SHALLOW, DEEP, MICRO_BATCHES = 2, 10, 4
 SHAPE = f"--hidden-size {HIDDEN} --num-attention-heads {HEADS} --ffn-hidden-size {MLP} --micro-batch-size {ROWS}"
 LAYOUT = f"--seq-length {LENGTH} --max-position-embeddings {LENGTH} --tensor-model-parallel-size 2"
-SETTINGS = (Setting(), Setting("batch", 2), Setting("seq", 2))
+SETTINGS = (Setting(), Setting("batch", 2), Setting("seq", 2), Setting("batch", 2, muted=True))
 
 
 class LlamaBlock(nn.Module):
@@ -83,9 +84,9 @@ def count_operators(work: Callable[[], None]) -> float:
 
 
 def seconds_of(work: Callable[[], None]) -> float:
-    start = time.perf_counter()
+    start = time.thread_time()
     work()
-    return time.perf_counter() - start
+    return time.thread_time() - start
 
 
 def plain_passes(layers: nn.Module) -> None:

@@ -83,14 +83,21 @@ def plot_sweep(results: dict, path: Path) -> None:
             curves.setdefault(entry["label"], {})[used.index(entry["link"])] = speed(steps, name, BOUND)
     peers = {entry["label"] for entry in results["contenders"].values() if entry["peer"]}
 
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()
-    for label, curve in curves.items():
+    for number, (label, curve) in enumerate(curves.items()):
         places = sorted(curve)
-        low, median, high = ([100 * getattr(curve[x], part) for x in places] for part in ("low", "median", "high"))
-        style = "s--" if label in peers else "o-"
-        (line,) = axes.plot(places, median, style, label="unsplit" if label == "none" else label)
-        axes.fill_between(places, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+        points = [curve[x] for x in places]
+        bars = [[100 * (q.median - q.low) for q in points], [100 * (q.high - q.median) for q in points]]
+        beside = 0.025 * (number - (len(curves) - 1) / 2)  # so that the bars do not cover each other
+        axes.errorbar(
+            [x + beside for x in places],
+            [100 * q.median for q in points],
+            bars,
+            fmt="s--" if label in peers else "o-",
+            elinewidth=0.8,
+            label="unsplit" if label == "none" else label,
+        )
     sliced = [curve for label, curve in curves.items() if label not in peers and label != "none"]
     shade = "slicing does not pay"
     for x, unsplit in curves.get("none", {}).items():
@@ -104,7 +111,7 @@ def plot_sweep(results: dict, path: Path) -> None:
     axes.set(ylabel="speed, % of the bound", xlim=(-0.3, len(used) - 0.7))
     axes.set_title(f"{results['job']}\nmedians and quartiles of {len(steps)} rounds", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    figure.legend(frameon=False, loc="outside right center")
     figure.savefig(path, dpi=150)
 
 

@@ -7,13 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from benchmarks import overlap, private_link, report
+from benchmarks import job, overlap, private_link, report
 from benchmarks.contenders import read_contenders
 from benchmarks.contest import first_micro_batch_end
 from benchmarks.peers import PEERS_PYTHON
 from domino.trace import Span
 from megatron.errors import UserError
+from megatron.trainer.tuning import BOUND, STANDSTILL
+from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
 TOY = "--num-layers 2 --hidden-size 256 --seq-length 256 --rounds 1"
@@ -39,7 +42,7 @@ def test_contenders_are_timed_once_each_with_the_bound_first():
         ("--contenders dtensor --swiglu", "own model"),
         ("--contenders fsdp2", "data-parallel group"),
         ("--contenders dtensor@off", "cannot be turned off"),
-        ("--save somewhere --input-split-dim seq", "--input-split-dim, --save would do nothing"),
+        ("--mock-data --input-split-dim seq", "--input-split-dim, --mock-data would do nothing"),
         ("--hiden-size 8", "--hidden-size"),
     ],
 )
@@ -87,6 +90,23 @@ def test_the_report_gives_medians_of_each_rounds_ratios(tmp_path, capsys):
     assert "batch@1 is 1.50 (1.25 to 1.75) times as fast as megatron@1" in printed
     assert "auto chose none@1; the best fixed choice was batch@1. Its median is within" in printed
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def skips_with_communication_off(layouts):
+    size = "--num-layers 2 --hidden-size 16 --num-attention-heads 4 --seq-length 8 --max-position-embeddings 8"
+    skipped = []
+    for layout in layouts:
+        trials = job.build(job.configure(f"{size} --micro-batch-size 2 {layout}".split(), 2), torch.device("cpu"), 2)
+        with trials.under(BOUND):
+            skipped += [layout] * trials.engine.step(trials.batches, 1, STANDSTILL).skipped
+    return skipped
+
+
+def test_the_bound_does_the_update_too():
+    layouts = [f"--{axis}-parallel-size 2" for axis in ("tensor-model", "context", "pipeline-model")]
+    layouts += [f"{layouts[0]} --sequence-parallel", "--zero-stage 3"]
+    layouts += ["--expert-model-parallel-size 2 --num-experts 4 --disable-bias-linear"]
+    assert run_ranks(2, skips_with_communication_off, layouts) == [[], []]
 
 
 def run(script, flags):
@@ -150,7 +170,7 @@ def test_an_interleaved_pipeline_is_set_beside_its_theory(tmp_path):
 
 @pytest.mark.slow
 def test_host_cost_has_a_row_for_each_layer_and_split():
-    assert len([line for line in run("host_cost.py", "--rounds 1").splitlines() if line.startswith("| Llama")]) == 4
+    assert len([line for line in run("host_cost.py", "--rounds 1").splitlines() if line.startswith("| Llama")]) == 5
 
 
 @pytest.mark.slow
