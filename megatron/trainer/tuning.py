@@ -95,12 +95,13 @@ class Trials:
             return timed(work, self.mesh.device)
 
     def host_seconds(self, setting: Setting) -> float:
-        """How long the host takes to issue both passes, to a device that starts idle."""
+        """How long the host takes to issue a micro-batch's passes, to a device that starts idle."""
+        few = self.batches[: self.mesh.layout.pp]  # with many, the host would wait for room in the device's queue
         with self.under(setting):
             slowest(0.0, self.mesh.device)
             start = time.perf_counter()
-            self.engine.backward(self.batches, 1)
-            return slowest(time.perf_counter() - start, self.mesh.device)
+            self.engine.backward(few, 1)
+            return slowest(time.perf_counter() - start, self.mesh.device) / len(few)
 
     def peak_bytes(self, setting: Setting) -> float:
         """The most that a step takes on any rank, beyond what is kept between steps."""
@@ -142,7 +143,8 @@ def candidates(config: Config, counts: Sequence[int]) -> list[Setting]:
 
 def race(trials: Trials, settings: Sequence[Setting]) -> tuple[Setting, list[dict[Setting, float]]]:
     """The fastest of settings that are all warmed up, and the rounds that show it."""
-    left, rounds, spent = list(settings), [], 0.0
+    left, spent = list(settings), 0.0
+    rounds: list[dict[Setting, float]] = []
     while len(left) > 1 and len(rounds) < MOST_ROUNDS and (len(rounds) < FEWEST_ROUNDS or spent < AUTO_SECONDS):
         for seconds in take_turns({setting: partial(trials.passes, setting) for setting in left}, rounds=2):
             rounds.append(seconds)
@@ -177,14 +179,16 @@ def choose_split(
 def compare_splits(config: Config, mesh: Mesh, engine: Engine, batches: list[Batch]) -> None:
     """Prints this job's speed under each split. The engine is not fit for training afterwards."""
     splits = candidates(config, sorted({2, 4, config.parallel.input_split_count}))
-    fewest = Trials(mesh, engine, batches[: mesh.layout.pp])
-    fewest.step(Setting())  # the optimizer's state is made here, and is no split's cost
+    trials = Trials(mesh, engine, batches[: mesh.layout.pp])
+    trials.step(Setting())  # the optimizer's state is made here, and is no split's cost
     # The limits are tried on the split that a job gets by default: each of them takes a set of NCCL's buffers.
-    limited = [replace(splits[:2][-1], max_ctas=limit) for limit in fewest.thread_block_limits()]
+    limited = [replace(splits[:2][-1], max_ctas=limit) for limit in trials.thread_block_limits()]
     settings = [BOUND, *splits, *limited]
-    trials = Trials(mesh, engine, batches[: mesh.layout.pp * _affordable(fewest, len(settings))])
+    # As many micro-batches as let the warm-up and the fewest rounds end in time.
+    affordable = COMPARE_SECONDS / (trials.passes(Setting()) * len(settings) * (FEWEST_ROUNDS + 1))
+    trials.batches = batches[: mesh.layout.pp * max(1, int(affordable))]
     memory = {setting: trials.peak_bytes(setting) for setting in settings}  # and the warm-up
-    host = {setting: fewest.host_seconds(setting) / len(fewest.batches) for setting in settings}
+    host = {setting: trials.host_seconds(setting) for setting in settings}
 
     rounds: list[dict[Setting, float]] = []
     for seconds in take_turns({setting: partial(trials.step, setting) for setting in settings}, MOST_ROUNDS):
@@ -250,11 +254,6 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
-
-
-def _affordable(fewest: Trials, settings: int) -> int:
-    """How many times its micro-batches fit into a step, if the warm-up and the fewest rounds are to end in time."""
-    return max(1, int(COMPARE_SECONDS / (fewest.passes(Setting()) * settings * (FEWEST_ROUNDS + 1))))
 
 
 def _circumstances(config: Config, mesh: Mesh) -> dict[str, Any]:

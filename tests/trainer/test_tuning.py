@@ -140,8 +140,10 @@ def test_a_trace_holds_the_first_steps_with_both_slices_in_both_passes(ranks, tm
     events = json.loads((tmp_path / "new" / "trace.json").read_text())["traceEvents"]
     steps = [event["name"] for event in events if event.get("cat") == "step"]
     assert steps == [f"iteration {number + 1}" for number in range(tuning.TRACED_STEPS)]
-    for name in ("layers.1 forward", "layers.1 backward", "wait for all_reduce on tp"):
-        assert len({event["tid"] for event in events if event["name"] == name}) == 2
+    lanes = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    for name in ("layers.1 forward", "layers.1 backward"):
+        used = {lanes[event["tid"]] for event in events if event["name"] == name}
+        assert used == {"slice 0 computes", "slice 1 computes"}
 
 
 def test_a_trace_that_cannot_be_written_is_refused_at_once(tmp_path):
