@@ -49,6 +49,8 @@ def test_logits_and_ten_iterations(reference, on_ranks, tmp_path, model, load, w
     assert_iterations(tmp_path, expected["iterations"])
     valid = [row["valid_loss"] for row in rows(tmp_path / "metrics.jsonl", "valid_loss")]
     assert valid == pytest.approx(expected["validation_lm_loss"], abs=LOSS, rel=0)
+    if model == "gpt-2023":  # its record has no final weights
+        return
     weights = [tensor for (kind, _), tensor in tensors(tmp_path / "save").items() if kind == "weight"]
     norm = math.sqrt(sum(tensor.double().square().sum() for tensor in weights))
     assert norm == pytest.approx(expected["weights_l2_after"], rel=NORM)

@@ -37,7 +37,8 @@ def test_resuming_is_bit_identical_with_dropout(on_ranks, tmp_path, extra):
     broken, whole = (open_checkpoint(str(tmp_path / name)).counters for name in ("broken", "whole"))
     assert broken == whole
     if extra == FP16:
-        assert 0 < whole["steps"] < 8 and whole["loss_scale"]["scale"] != 1048576, "the scale must have moved"
+        scales = {open_checkpoint(str(tmp_path / "whole"), n).counters["loss_scale"]["scale"] for n in (2, 4, 6, 8)}
+        assert 0 < whole["steps"] < 8 and len(scales) > 1, "steps must have overflowed, and the scale moved"
 
 
 # Each layout takes one step from the checkpoint of the one before it.
