@@ -48,18 +48,6 @@ def all_to_all(x: Tensor, group: Group, send: Sequence[int], receive: Sequence[i
     )
 
 
-def to_host(x: Tensor) -> Step[Tensor]:
-    """`x` on the CPU. From a GPU, other slices are fed meanwhile, and then only this copy is waited for."""
-    if not x.is_cuda:
-        return x
-    host = torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x, non_blocking=True)
-    copied = torch.cuda.Event()
-    copied.record()
-    yield
-    copied.synchronize()
-    return host
-
-
 class _Flight:
     """Links the two nodes of one collective."""
 

@@ -56,20 +56,18 @@ def together(steps: Sequence[Step[T]], link: Link | None = None, *, stagger: boo
 
 
 class Meeting(Generic[T, U]):
-    """A decision that needs something from every slice. Slices arrive in order and leave in order."""
+    """A decision that needs something from every slice. Each waits as long, so their order and stagger last."""
 
     def __init__(self, count: int, decide: Callable[[list[T]], Sequence[U]]) -> None:
         self._count, self._decide = count, decide
         self._brought: list[T] = []
-        self._decided: Sequence[U] | None = None
-        self._left = 0
+        self._decided: Sequence[U] = ()
 
     def join(self, value: T) -> Step[U]:
         index = len(self._brought)
         self._brought.append(value)
         if len(self._brought) == self._count:
             self._decided = self._decide(self._brought)
-        while self._decided is None or self._left < index:
+        for _ in range(self._count):  # in that many rounds the last slice arrives, even when staggered
             yield
-        self._left += 1
         return self._decided[index]

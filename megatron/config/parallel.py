@@ -5,6 +5,8 @@ from typing import Literal
 
 from megatron.config.flag import flag
 
+SOFTMAX_BLOCK = 2**26  # logits that the loss widens to fp32 at a time
+
 MOST_RANKS = 2**20
 AttentionBackend = Literal["auto", "flash", "fused", "unfused", "local", "flash3", "flash2", "cudnn", "efficient"]
 
@@ -94,7 +96,7 @@ class ComputeConfig:
         "auto", "Preferred attention kernel on GPUs. fused is cudnn; unfused and local are plain products."
     )
     logits_chunk_size: int = flag(
-        2**26, "Most logits that a slice holds at once; past it they are recomputed.", least=1
+        2**29, "Most logits that a slice holds at once; past it they are recomputed.", least=1
     )
     compile: bool = flag(False, "Compile the elementwise work between collectives.")
     use_transformer_engine: bool = flag(False, "Use Transformer Engine's kernels.")

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from domino import Step
 from domino.linear import Affine, Operand, linears
+from megatron.config.parallel import SOFTMAX_BLOCK
 from megatron.model.context import Context
 from megatron.model.parts import Norm, Parts
 from megatron.parallel.layers import Table
@@ -105,14 +106,23 @@ class _Summary(torch.autograd.Function):
         wide = torch.promote_types(logits.dtype, torch.float32)
         target = logits.gather(1, ctx.labels).to(wide)
         # log_softmax is one pass over the logits, where logsumexp is four.
-        normaliser = target - logits.log_softmax(1, dtype=wide).gather(1, ctx.labels)
+        blocks = zip(*_in_blocks(logits, ctx.labels))
+        normaliser = target - torch.cat([rows.log_softmax(1, dtype=wide).gather(1, ids) for rows, ids in blocks])
         return torch.cat([normaliser, target if elsewhere is None else target.masked_fill_(elsewhere, 0)], 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (logits,) = ctx.saved_tensors
+        logits = ctx.saved_tensors[0].detach()
         by_normaliser, by_target = grad.split(1, 1)
         if ctx.elsewhere is not None:
             by_target = by_target.masked_fill(ctx.elsewhere, 0)
-        result = logits.softmax(1, dtype=grad.dtype).mul_(by_normaliser).scatter_add_(1, ctx.labels, by_target)
-        return result.to(logits.dtype), None, None
+        # Nothing reads the logits after this, so their gradient takes their place.
+        for rows, ids, scale, shift in zip(*_in_blocks(logits, ctx.labels, by_normaliser, by_target)):
+            rows.copy_(rows.softmax(1, dtype=grad.dtype).mul_(scale).scatter_add_(1, ids, shift))
+        return logits, None, None
+
+
+def _in_blocks(logits: Tensor, *columns: Tensor) -> list[tuple[Tensor, ...]]:
+    """Cuts by tokens, which bounds the fp32 copies of the logits."""
+    tokens = max(1, SOFTMAX_BLOCK // logits.shape[1])
+    return [tensor.split(tokens) for tensor in (logits, *columns)]

@@ -30,10 +30,10 @@ class Parts:
 
         self.communicates = layout.tp * layout.cp * layout.ep > 1
         # Where two yields have little compute between them (a gather and a scatter around a norm, two all-to-alls
-        # around attention, a GPU's expert counts and its dispatch), sublayers also yield between their two products,
-        # and each slice runs one turn behind the one before. That puts a product under every collective.
+        # around attention, an all-reduce next to the experts' all-to-all), sublayers also yield between their two
+        # products, and each slice runs one turn behind the one before. That puts a product under every collective.
         sharded = layout.tp > 1 and parallel.activation_sharding != "none"
-        self.staggered = sharded or layout.cp > 1 or (layout.ep > 1 and mesh.device.type == "cuda")
+        self.staggered = sharded or layout.cp > 1 or (layout.ep > 1 and layout.tp > 1)
 
     def tp_share(self, size: int) -> range:
         return share(size, self.mesh.tp.size, self.mesh.tp.rank)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 import domino
 from domino import Step
-from domino.collectives import to_host
 from domino.linear import Products
 from domino.slices import cut
 from megatron.parallel.mesh import Mesh
@@ -81,7 +80,9 @@ def visit_experts(
     counting = mesh.ep_counts.all_gather(count_choices(flat, total + 1)[None, :total])
     order = flat.argsort(stable=True)
     table = counting.wait()  # [source rank, expert]
-    counts = (yield from to_host(table)).tolist()
+    # This read stalls the host. Yielding around it would hide that, but would leave a stretch with no product in
+    # it, and so expose all-to-alls, which on a slow link cost far more.
+    counts = table.tolist()
 
     send = [sum(counts[ep.rank][part.start : part.stop]) for part in held]
     receive = [sum(source[own]) for source in counts]
@@ -95,8 +96,13 @@ def visit_experts(
     ends = table[:, own].sum(0).cumsum(0, dtype=torch.int32)
     rows = yield from experts(rows, [sum(column) for column in zip(*counts)][own], ends)
     if ep.size > 1:
-        rows = torch.empty_like(rows).index_copy_(0, by_expert, rows)
+        rows = _placed(rows, by_expert, len(rows))
 
     rows = yield from domino.all_to_all(rows, ep, receive, send)
-    outputs = rows.new_zeros(tokens * k, x.shape[1]).index_copy_(0, order, rows).view(tokens, k, x.shape[1])
+    outputs = _placed(rows, order, tokens * k).view(tokens, k, x.shape[1])
     return (outputs * weights.unsqueeze(2)).sum(1).to(x.dtype)
+
+
+def _placed(rows: Tensor, places: Tensor, count: int) -> Tensor:
+    """`count` rows, zero except at `places`. Unlike `index_copy`, this stores only `places` for backward."""
+    return rows.new_zeros(count, rows.shape[1]).index_put_((places,), rows)

@@ -5,6 +5,8 @@ tiles that touch its shard, and gets the numbers that one process would.
 """
 
 import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch import Tensor
 from megatron.parallel.shards import Piece, Shard
 
 _TILE_ROWS, _TILE_COLUMNS = 128, 512
+_THREADS = 8  # drawing is slow, and a rank usually has about this many cores
 
 
 def seed_from(*counters: object) -> int:
@@ -19,7 +22,12 @@ def seed_from(*counters: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(counters).encode(), digest_size=8).digest(), "little") >> 1
 
 
-def initialise(shard: Shard, piece: Piece, seed: int) -> None:
+def initialise(shards: Sequence[tuple[Shard, Piece]], seed: int) -> None:
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(lambda both: _fill(*both, seed), shards))
+
+
+def _fill(shard: Shard, piece: Piece, seed: int) -> None:
     if shard.tensor.is_meta:
         return
     if isinstance(piece.fill, Tensor):

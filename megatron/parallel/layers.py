@@ -95,6 +95,11 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         weight, ids, elsewhere = ctx.plan
         grad = grad if elsewhere is None else grad.masked_fill(elsewhere, 0)
+        if weight.grad.dtype == torch.bfloat16:
+            # Added one by one in bf16, a frequent token's sum would stall. So each id's rows are first summed in fp32.
+            ordered = ids.sort().values
+            sums = torch.zeros_like(grad, dtype=torch.float32)
+            ids, grad = ordered, sums.index_add_(0, torch.searchsorted(ordered, ids.contiguous()), grad.float())
         weight.grad.index_add_(0, ids, grad.to(weight.grad.dtype))
         return None, None, None
 

@@ -41,8 +41,7 @@ class Store:
             self.used[name] = list(dict.fromkeys(homes[parameter] for parameter in records))
             self.buckets += self.owned[name]
 
-        for bucket, slot in self.slots():
-            initialise(_shard(bucket, slot, bucket.master), slot.piece, seed)
+        initialise([(_shard(bucket, slot, bucket.master), slot.piece) for bucket, slot in self.slots()], seed)
         self.master_changed()
         self._partial_grads = self._find_partial_grads()
 

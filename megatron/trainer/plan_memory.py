@@ -7,6 +7,7 @@ or NCCL's buffers. GPUs and CPUs differ in what a norm and a dropout store, and 
 
 from dataclasses import dataclass
 
+from megatron.config.parallel import SOFTMAX_BLOCK
 from megatron.trainer.plan_rank import RankPlan
 from megatron.trainer.plan_state import State
 
@@ -121,8 +122,9 @@ class _Activations:
         row = rank.holding.part(self._model.vocab_size)
         widened = widths.master * (2 if widths.weight < widths.master else 1)  # a copy, and the softmax
         if rank.chunked_logits:
-            return self._input(plain=True) + self._whole + rank.logit_rows * row * (widths.weight + widened)
-        return self._input() + row * (self._column + rank.tokens / rank.slices * widened)
+            chunk = rank.logit_rows * row
+            return self._input(plain=True) + self._whole + chunk * widths.weight + min(chunk, SOFTMAX_BLOCK) * widened
+        return self._input() + row * self._column + min(row * rank.tokens / rank.slices, SOFTMAX_BLOCK) * widened
 
     def working(self, kind: str) -> float:
         """Gradients of the MLP's activations, and of the residual stream."""

@@ -1,0 +1,118 @@
+"""Overlap, by the order of events: products are issued between a collective's launch and its wait."""
+
+from collections import Counter
+
+import pytest
+
+from megatron.tools.selfcheck.compare import LLAMA, Case
+from tests.parallel.events import record_step
+from tests.parallel.exact import BOTH_SPLITS, CP, EP, PP, SPLITS, TP, heads
+
+LAYERS = ("layers.0", "layers.1", "layers.2")
+FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+
+
+def flights(pool, world, flags, micro_batches=1):
+    """Each rank's."""
+    return pool.run(record_step, Case(world, f"--num-layers 3 {flags}", micro_batches=micro_batches))
+
+
+def of_layers(all_flights, layers=LAYERS):
+    return [f for f in all_flights if f.launch.group in ("tp", "cp", "ep") and f.launch.unit in layers]
+
+
+def hidden_by_another_slice(flight):
+    return any(product.slice != flight.launch.slice for product in flight.under)
+
+
+def passes(some):
+    return Counter("backward" if flight.launch.backward else "forward" for flight in some)
+
+
+@pytest.mark.parametrize("split", ["batch2", "batch3", "seq2", "seq3"])
+@pytest.mark.parametrize(
+    "flags",
+    [f"{TP} 2", f"{TP} 2 {LLAMA} --no-fused-qkv --recompute-granularity selective", f"{EP} 2 --num-experts 2"],
+)
+def test_another_slice_computes_under_every_collective_of_every_layer(pool, flags, split):
+    each_pass = 2 * len(LAYERS) * int(split[-1])
+    for rank in flights(pool, 2, f"{flags} {SPLITS[split]}"):
+        assert passes(of_layers(rank)) == {"forward": each_pass, "backward": each_pass}
+        assert [flight.launch for flight in of_layers(rank) if not hidden_by_another_slice(flight)] == []
+
+
+def test_slices_are_told_apart_by_their_sizes_too(pool):
+    """The test above believes the link about whose turn it is. Here the slices have 21 and 18 tokens."""
+    for flight in of_layers(flights(pool, 2, f"{TP} 2 {SPLITS['seq2']}")[0]):
+        other = (18, 21)[flight.launch.slice]
+        assert any(other in product.sizes for product in flight.under), flight.launch
+
+
+def test_without_slices_nothing_hides_the_forward_collectives(pool):
+    forward = [f for f in of_layers(flights(pool, 2, f"{TP} 2 {SPLITS['none']}")[0]) if not f.launch.backward]
+    assert [flight.under for flight in forward] == [[]] * 2 * len(LAYERS)
+
+
+@pytest.mark.parametrize("split", BOTH_SPLITS)
+@pytest.mark.parametrize(
+    ("flags", "forward", "backward"),
+    [(f"{CP} 2", 2, 2), (f"{TP} 2 --sequence-parallel", 4, 6), (f"{TP} 2 --activation-sharding hidden", 4, 6)],
+)
+def test_staggered_slices_hide_all_but_the_very_first_collective(pool, flags, forward, backward, split):
+    """The second slice runs a turn behind, so it has no product to offer at the start of the first layer."""
+    for rank in flights(pool, 2, f"{flags} {BOTH_SPLITS[split]}"):
+        layers = of_layers(rank)
+        assert passes(layers) == {"forward": 6 * forward, "backward": 6 * backward}
+        bare = [flight for flight in layers if not flight.under]
+        assert {(flight.launch.unit, flight.launch.slice) for flight in bare} <= {("layers.0", 0)}
+        assert max(passes(bare).values(), default=0) <= 1
+        # Under `hidden`, backward's second gather feeds a norm at once, and its own input gradient hides it.
+        own = [flight.launch for flight in of_layers(rank, LAYERS[1:]) if not hidden_by_another_slice(flight)]
+        assert [(each.kind, each.backward) for each in own] == [("all_gather", True)] * 8 * ("hidden" in flags)
+
+
+@pytest.mark.parametrize(
+    ("world", "flags", "total", "most_bare"),
+    [
+        (4, f"{TP} 2 {CP} 2", 16, 0),
+        (4, f"{TP} 2 {CP} 2 --sequence-parallel", 28, 2),
+        (4, f"{TP} 2 {EP} 2 --num-experts 2", 16, 0),
+        (2, f"{TP} 2 {FULL}", 12, 2),
+    ],
+)
+def test_how_much_of_a_layer_stays_exposed_when_features_combine(pool, world, flags, total, most_bare):
+    middle = of_layers(flights(pool, world, flags)[0], ["layers.1"])
+    assert len(middle) == total
+    assert sum(not flight.under for flight in middle) <= most_bare
+
+
+def test_unfused_projections_add_no_collective(pool):
+    def launches(flags):
+        rank = flights(pool, 2, f"{flags} {heads(6, 3)}")[0]
+        return [(flight.launch.kind, flight.launch.group, flight.launch.bytes) for flight in rank]
+
+    for layout in (f"{TP} 2", f"{TP} 2 --sequence-parallel", f"{CP} 2"):
+        assert launches(f"{layout} --no-fused-qkv --clip-qkv 1") == launches(layout)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_gradients_leave_during_backward(pool, stage):
+    """Only the first layer's and the embedding's have no product left to hide them."""
+    for rank in flights(pool, 2, f"--zero-stage {stage} --untie-embeddings-and-output-weights"):
+        sums = [flight for flight in rank if flight.launch.group == "dp" and flight.launch.kind != "all_gather"]
+        assert [bool(flight.under) for flight in sums] == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize("split", ["none", "seq3"])
+def test_zero_3_gathers_a_layer_once_for_all_slices_and_ahead_of_its_use(pool, split):
+    for rank in flights(pool, 2, f"--zero-stage 3 --untie-embeddings-and-output-weights {SPLITS[split]}"):
+        gathers = [flight for flight in rank if flight.launch.kind == "all_gather"]
+        # Five units, then in backward the two layers that were let go. The embedding has no product.
+        assert [bool(flight.under) for flight in gathers] == [False, False, *[True] * 5]
+
+
+def test_a_pipeline_computes_while_it_sends(pool):
+    for rank in flights(pool, 2, f"{PP} 2", micro_batches=4):
+        sends = [flight for flight in rank if flight.launch.kind == "send"]
+        assert len(sends) == 4
+        assert all(flight.under for flight in sends[:-1])
