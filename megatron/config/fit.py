@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
 
 from megatron.config.flag import option
 from megatron.config.job import Config
 from megatron.config.layout import Layout
 
+MOST_EXPERTS = 2**17  # in all layers
 AXES = (
     "tensor_model_parallel_size",
     "context_parallel_size",
@@ -51,25 +52,29 @@ def other_problems(config: Config) -> Iterator[str]:
         yield "--attention-weight-sharding ep needs experts (--num-experts); without them use fsdp."
     if parallel.weight_split_count > config.model.hidden_size:
         yield f"--weight-split-count {parallel.weight_split_count} is above --hidden-size: a chunk needs a column."
+    if config.model.num_layers * (config.moe.num_experts or 0) > MOST_EXPERTS:
+        yield f"--num-layers x --num-experts must be at most {MOST_EXPERTS:,}; lower one of them."
     if config.moe.num_experts and isinstance(pattern, tuple) and len(pattern) != config.model.num_layers:
         yield f"--moe-layer-freq lists {len(pattern)} layers, but --num-layers is {config.model.num_layers}."
 
 
-def layouts(config: Config) -> Iterator[Config]:
-    """Every choice of the four sizes that fits the job's ranks, the nearest to the job's own first."""
-    world, asked = config.world_size, sizes(config)
-    factors = divisors(world)
-    choices = [
-        (tp, cp, pp, ep)
-        for tp in factors
-        if tp <= config.model.num_attention_heads
-        for pp in factors
-        if pp <= config.model.num_layers and world % (tp * pp) == 0
-        for cp in factors
-        if world % (tp * pp * cp) == 0
-        for ep in factors
-        if ep <= (config.moe.num_experts or 1) and world % (tp * pp * cp * ep) == 0
+def layouts(config: Config, breadth: int) -> Iterator[Config]:
+    """The choices of the four sizes that fit the job's ranks, the nearest to the job's own first.
+
+    Each axis tries its `breadth` nearest sizes, which bounds the work however many divisors the world has.
+    """
+    world, asked, model = config.world_size, sizes(config), config.model
+    most = (
+        model.num_attention_heads,
+        max(model.num_attention_heads, asked[1]),
+        model.num_layers,
+        config.moe.num_experts,
+    )
+    tried = [
+        sorted((size for size in divisors(world) if size <= (limit or 1)), key=lambda size: max(size / old, old / size))
+        for old, limit in zip(asked, most)
     ]
+    choices = [choice for choice in product(*(axis[:breadth] for axis in tried)) if world % math.prod(choice) == 0]
 
     def distance(choice: tuple[int, ...]) -> tuple[int, float]:
         ratios = [abs(math.log(new / old)) for new, old in zip(choice, asked)]
@@ -84,7 +89,7 @@ def advice(config: Config) -> str:
     asked = sizes(config)
     nearest = [
         " ".join(f"{option(axis)} {new}" for axis, new, old in zip(AXES, sizes(other), asked) if new != old)
-        for other in islice(layouts(config), 3)
+        for other in islice(layouts(config, breadth=8), 3)
     ]
     unit = math.prod(asked)
     around = range(max(config.world_size // unit - 64, 1), config.world_size // unit + 65)
@@ -104,8 +109,8 @@ def _ranks(count: int) -> str:
 def _world_problems(config: Config) -> Iterator[str]:
     tp, cp, pp, ep = sizes(config)
     if config.world_size % (tp * cp * pp):
-        product = " x ".join(f"{option(axis)} {size}" for axis, size in zip(AXES, (tp, cp, pp)) if size > 1)
-        yield f"The job has {_ranks(config.world_size)}, which is not a multiple of {product}."
+        factors = " x ".join(f"{option(axis)} {size}" for axis, size in zip(AXES, (tp, cp, pp)) if size > 1)
+        yield f"The job has {_ranks(config.world_size)}, which is not a multiple of {factors}."
         return
     dp, fsdp = data_parallel_size(config), config.parallel.fsdp_size
     if dp % ep:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,12 +27,16 @@ class RankPlan:
     stages: list[range]  # the layers of each of its virtual stages
 
     @classmethod
-    def all_of(cls, config: Config, layout: Layout) -> list["RankPlan"]:
+    def all_of(cls, config: Config, layout: Layout, pp_ranks: Collection[int] = ()) -> list["RankPlan"]:
         """The ranks that can be the fullest: TP rank 0 has the most of everything, except maybe key-value heads."""
         heads, per_kv = config.model.num_attention_heads, config.model.num_attention_heads // config.model.kv_heads
         most_keys = max(range(layout.tp), key=lambda rank: len(kv_heads_of(share(heads, layout.tp, rank), per_kv)))
         holdings, stages = [Holding(config, layout, rank) for rank in {0, most_keys}], layout.stage_layers()
-        return [cls(holding, rank, stages[rank :: layout.pp]) for holding in holdings for rank in range(layout.pp)]
+        return [
+            cls(holding, rank, stages[rank :: layout.pp])
+            for holding in holdings
+            for rank in pp_ranks or range(layout.pp)
+        ]
 
     @property
     def config(self) -> Config:

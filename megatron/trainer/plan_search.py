@@ -1,9 +1,8 @@
 """The layouts that fit a GPU's memory. The model, the batch sizes and the precision stay as the user gave them."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
+from functools import cached_property
+from itertools import islice, product
 
 from megatron.config import Config, fit
 from megatron.config.layout import Layout
@@ -26,48 +25,44 @@ UNSHAPED = dict.fromkeys(
 )
 
 
-@dataclass(frozen=True)
 class Candidate:
-    config: Config
-    layout: Layout
-    peak: float
-    traffic: float
-    idle: float  # the pipeline's bubble, as a share of the step
+    def __init__(self, config: Config) -> None:
+        self.config, self.layout = config, Layout.of(config, config.world_size)
+        # The ends hold the most, and a middle stage sends the most between stages.
+        self._ranks = RankPlan.all_of(config, self.layout, {0, min(1, self.layout.pp - 1), self.layout.pp - 1})
+        self.peak = max(memory(rank).peak for rank in self._ranks)
+        self.idle = idle_share(self._ranks[0])
 
-    @classmethod
-    def of(cls, config: Config) -> "Candidate":
-        layout = Layout.of(config, config.world_size)
-        # A middle stage sends the most between stages, and the ends hold the most.
-        ranks = [rank for rank in RankPlan.all_of(config, layout) if rank.pp_rank in (0, 1, layout.pp - 1)]
-        sent = max(sum(traffic(rank).values()) for rank in ranks)
-        return cls(config, layout, max(memory(rank).peak for rank in ranks), sent, idle_share(ranks[0]))
+    @cached_property
+    def traffic(self) -> float:
+        return max(sum(traffic(rank).values()) for rank in self._ranks)
 
 
 def idle_share(rank: RankPlan) -> float:
+    """The pipeline's bubble, as a share of the step."""
     bubble = (rank.layout.pp - 1) / rank.layout.chunks
     return bubble / (rank.microbatches + bubble)
 
 
 def fitting(config: Config, gpu_bytes: float) -> tuple[list[Candidate], float]:
-    """For each choice of sizes, the way to fit that sends least, least traffic first; and the lowest peak seen."""
-    found, lowest = [], math.inf
-    for sized in fit.layouts(config.replace(**UNSHAPED)):
-        tp, cp, _, _ = fit.sizes(sized)
+    """For each choice of sizes, the cheapest way to fit, least traffic first; and the lowest peak seen."""
+    found: list[Candidate] = []
+    lowest, room = math.inf, USABLE * gpu_bytes
+    for sized in fit.layouts(config.replace(**UNSHAPED), breadth=16):
+        tp, cp, pp, _ = fit.sizes(sized)
         if tp * cp > config.model.num_attention_heads:
             continue
-        # Full recompute costs a third more arithmetic, which traffic does not show, so it is the last resort.
-        for modes in ((None, "selective"), ("full",)):
-            tried = list(_variants(sized, modes))
-            lowest = min(lowest, *(each.peak for each in tried))
-            if fits := [each for each in tried if each.peak <= USABLE * gpu_bytes]:
-                found.append(min(fits, key=lambda each: each.traffic))
-                break
+        shardings = ("none", "sequence") if tp > 1 else ("none",)
+        # ZeRO 1 sends no more than plain data parallelism, so stage 0 is never the better one.
+        stages = (1, 2, 3) if config.world_size > tp * pp else (0,)
+        least = {stage: _variant(sized, stage, shardings[-1], "full").peak for stage in stages}
+        lowest = min(lowest, *least.values())
+        hopeful = [stage for stage in stages if least[stage] <= room]
+        # In about the order of their cost. Full recompute, a third more arithmetic, comes last.
+        ways = [*product(hopeful, shardings, (None, "selective")), *product(hopeful, shardings, ("full",))]
+        found += islice((each for way in ways if (each := _variant(sized, *way)).peak <= room), 1)
     return sorted(found, key=lambda each: each.traffic), lowest
 
 
-def _variants(config: Config, modes: tuple[str | None, ...]) -> Iterator[Candidate]:
-    tp, _, pp, _ = fit.sizes(config)
-    # ZeRO 1 sends no more than plain data parallelism, so stage 0 is never the better one.
-    stages = (1, 2, 3) if config.world_size > tp * pp else (0,)
-    for mode, stage, sharding in product(modes, stages, ("none", "sequence") if tp > 1 else ("none",)):
-        yield Candidate.of(config.replace(recompute_granularity=mode, zero_stage=stage, activation_sharding=sharding))
+def _variant(config: Config, stage: int, sharding: str, recompute: str | None) -> Candidate:
+    return Candidate(config.replace(zero_stage=stage, activation_sharding=sharding, recompute_granularity=recompute))

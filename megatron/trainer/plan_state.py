@@ -16,7 +16,7 @@ from megatron.config.layout import Layout, WeightClass, kv_heads_of, share
 
 ALIGNMENT = 64
 
-Parameter = list[tuple[int, int]]  # the rows and the width of each piece that is stacked in it
+Parameter = list[tuple[int, int, int]]  # the pieces that are stacked in it: rows, width, and how many are alike
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,9 @@ class Holding:
     def units(self) -> dict[str, list[BucketPlan]]:
         """The buckets of each kind of unit: embedding, dense layer, expert layer, head."""
         model, hidden = self.config.model, self.config.model.hidden_size
-        table = [(self.part(model.vocab_size), hidden)]
+        table = [(self.part(model.vocab_size), hidden, 1)]
         learned = model.position_embedding_type == "learned_absolute"
-        positions = [[(model.max_position_embeddings, hidden)]] if learned else []
+        positions = [[(model.max_position_embeddings, hidden, 1)]] if learned else []
         output = [] if model.tied and self.layout.pp == 1 else [table]
         units: dict[str, list[tuple[WeightClass, list[Parameter]]]] = {
             "embedding": [("dense", [table, *positions])],
@@ -144,12 +144,12 @@ class Holding:
         return [len(list(run)) * self.config.model.head_width for _, run in groupby(self.kv_heads, if_shared)]
 
     def _norm(self, size: int) -> list[Parameter]:
-        return [[(size, 1)]] * (2 if self.config.model.normalization == "LayerNorm" else 1)
+        return [[(size, 1, 1)]] * (2 if self.config.model.normalization == "LayerNorm" else 1)
 
     def _mlp(self, width: int, count: int) -> list[Parameter]:
         model, own = self.config.model, self.part(width)
-        up = _linear([own] * count * (2 if model.swiglu else 1), model.hidden_size, model.bias)
-        return up + _linear([model.hidden_size] * count, own, model.bias)
+        up = _linear([own], model.hidden_size, model.bias, count * (2 if model.swiglu else 1))
+        return up + _linear([model.hidden_size], own, model.bias, count)
 
     def _buckets(self, parts: list[tuple[WeightClass, list[Parameter]]]) -> list[BucketPlan]:
         """Classes that travel between the same ranks share a bucket."""
@@ -165,16 +165,17 @@ class Holding:
         shards, replicas = (self.layout.size(axes(kind)) for axes in (self.layout.shard_axes, self.layout.replica_axes))
         whole = shard = 0
         for parameter in parameters:
-            whole = _aligned(whole) + sum(rows * width for rows, width in parameter)
-            for rows, width in parameter:
-                shard = _aligned(shard) + math.ceil(rows / shards) * width
+            whole = _aligned(whole) + sum(rows * width * alike for rows, width, alike in parameter)
+            for rows, width, alike in parameter:
+                each = math.ceil(rows / shards) * width
+                shard = _aligned(shard) + (alike - 1) * _aligned(each) + each
         if shards == 1:
             return BucketPlan(kind, 0, shards, replicas, whole, whole)
         return BucketPlan(kind, self.layout.zero_stage, shards, replicas, whole, shard)
 
 
-def _linear(rows: list[int], inputs: int, bias: bool) -> list[Parameter]:
-    return [[(count, width) for count in rows] for width in ((inputs, 1) if bias else (inputs,))]
+def _linear(rows: list[int], inputs: int, bias: bool, alike: int = 1) -> list[Parameter]:
+    return [[(count, width, alike) for count in rows] for width in ((inputs, 1) if bias else (inputs,))]
 
 
 def _aligned(offset: int) -> int:

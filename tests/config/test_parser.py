@@ -49,6 +49,7 @@ def test_the_global_batch_defaults_to_one_micro_batch_a_rank():
         ("--clip-grad 1e999", "--clip-grad needs a finite number"),
         ("--num-layers 2.5", "--num-layers needs a whole number"),
         ("--num-layers 1000000000", "at most 10,000"),
+        ("--num-layers 9000 --num-experts 9000", "at most 131,072"),
         ("--train-iters 99999999999999999999", "must fit in 64 bits"),
         ("--num-layers", "--num-layers needs a value"),
         ("--bf16 true", "--bf16 takes no value"),
