@@ -10,7 +10,7 @@ def structure(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
     """What decides which tensors there are and what their entries mean. It can never change."""
     learned = model.position_embedding_type == "learned_absolute"
     sparse = [int(moe.has_experts(layer)) for layer in range(model.num_layers)]
-    values = {
+    values: dict[str, Any] = {
         "--num-layers": model.num_layers,
         "--hidden-size": model.hidden_size,
         "--num-attention-heads": model.num_attention_heads,
@@ -38,7 +38,7 @@ def structure(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
 
 def behaviour(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
     """What else decides the logits. Fine-tuning may change it; a resume may not."""
-    values = {
+    values: dict[str, Any] = {
         "the activation (--squared-relu, --no-bias-gelu-fusion, --openai-gelu)": model.activation,
         "--norm-epsilon": model.norm_epsilon,
         "--position-embedding-type": model.position_embedding_type,

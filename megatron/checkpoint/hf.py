@@ -152,7 +152,7 @@ def _names(family: str, logical: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _logical(theirs: dict[str, Stored], family: str, source: Source) -> dict[str, Stored]:
-    weights = {}
+    weights: dict[str, Stored] = {}
     for name, ours in _names(family, logical_shapes(source.model, source.moe)).items():
         stored = theirs.pop(name, None) or theirs.pop(name.partition(".")[2], None)  # a base model has no prefix
         if stored is None:

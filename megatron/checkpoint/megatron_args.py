@@ -65,7 +65,7 @@ def arguments_of(common: Any, path: Path) -> dict[str, Any]:
     version = common.get("checkpoint_version", 0)
     if version < 2:
         raise UserError(f"{path} has checkpoint_version {version}. Load and save it once in Megatron of 2021 or later.")
-    return vars(common["args"])
+    return dict(vars(common["args"]))
 
 
 def megatron_source(path: Path, common: dict[str, Any], core: bool, index: Callable[[], Tensors]) -> Source:
