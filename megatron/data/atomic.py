@@ -6,6 +6,9 @@ of the others, killed ones included.
 
 import glob
 import os
+import signal
+import sys
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,3 +37,16 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
     for path in paths:
         for stale in path.parent.glob(f".{glob.escape(path.name)}.{'?' * len(mark)}.draft"):
             stale.unlink(missing_ok=True)
+
+
+@contextmanager
+def tidy_on_termination() -> Iterator[None]:
+    """SLURM ends a job with SIGTERM. As an exception, that removes the drafts on its way out."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

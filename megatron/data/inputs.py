@@ -113,10 +113,9 @@ def find_inputs(flags: InputFlags) -> list[Span]:
         if not found:
             known = " ".join(FORMATS)
             raise UserError(f"--input {word} holds no file ending in {known}. For other names, pass --input-format.")
-        for path in found:
-            paths.setdefault(os.path.abspath(path), path)
-        if len(flags.input) > 1 and (again := [path for path in found if paths[os.path.abspath(path)] is not path]):
-            print(f"--input names {again[0]} more than once; it is read once.", file=sys.stderr)
+        # By real path: a link such as `latest`, beside the folder that it names, would double that text.
+        if again := [path for path in found if paths.setdefault(os.path.realpath(path), path) is not path]:
+            print(f"--input reaches {again[0]} more than once; each file is read once.", file=sys.stderr)
     try:
         return [Span(p, flags.input_format or _format_of(p) or "json", p.stat().st_size) for p in paths.values()]
     except OSError as error:

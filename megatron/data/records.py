@@ -203,6 +203,7 @@ def _plain(lines: Iterator[tuple[int, str | None]], span: Span, flags: InputFlag
     limit, unit = flags.max_document_chars, flags.text_documents
     held: list[str] = []
     first = size = 0
+    may_be_json = flags.input_format is None and span.start == 0
 
     def document() -> Rows:
         if held and size <= limit + 1:
@@ -212,8 +213,9 @@ def _plain(lines: Iterator[tuple[int, str | None]], span: Span, flags: InputFlag
 
     for number, line in lines:
         blank = line is not None and not line.strip()
-        if number == 1 and flags.input_format is None and line and JSON_OBJECT.fullmatch(line):
+        if may_be_json and line and JSON_OBJECT.fullmatch(line):
             raise UserError(f"{span.path} is named like plain text but begins like JSON. Pass --input-format.")
+        may_be_json &= blank
         if size <= limit + 1 and (size or not blank) and not (blank and unit == "paragraph"):
             first = first if size else number
             held.append(line or "")

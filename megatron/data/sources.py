@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import resource
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +31,7 @@ class Source:
 
 def weighted_prefixes(words: Sequence[str], flag: str) -> list[tuple[float | None, str]]:
     """`W1 P1 W2 P2 ...` or `P1 P2 ...`. A quoted shell variable brings all of them as one word."""
-    if len(words) == 1 and not Path(f"{words[0][:4000]}.idx").is_file() and _number(words[0].split(" ")[0]) is not None:
+    if len(words) == 1 and not os.path.isfile(f"{words[0]}.idx") and _number(words[0].split(" ")[0]) is not None:
         words = words[0].split()
     weights = [_number(word) for word in words[::2]]
     if len(words) % 2 == 0 and None not in weights:
@@ -39,7 +40,7 @@ def weighted_prefixes(words: Sequence[str], flag: str) -> list[tuple[float | Non
                 raise UserError(f"{flag} has the weight {word}. Weights must be above 0; leave an unused dataset out.")
         return list(zip(weights, words[1::2]))
     for word in words:
-        if _number(word) is not None and not Path(f"{word}.idx").is_file():
+        if _number(word) is not None and not os.path.isfile(f"{word}.idx"):
             raise UserError(f"{flag} has a stray weight, {word}. Put one weight before every prefix, or give none.")
     return [(None, word) for word in words]
 
@@ -53,10 +54,13 @@ def _number(word: str) -> float | None:
 
 def _text(path: str, flag: str) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        text = Path(path).read_text(encoding="utf-8-sig")
+        if "\0" in text:  # UTF-16 without a byte-order mark
+            raise UnicodeError
+        return text
     except OSError as error:
         raise UserError(f"Cannot read {flag} {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise UserError(f"{flag} {path} is not UTF-8 text. Save it as UTF-8.") from None
 
 

@@ -5,6 +5,7 @@ Each library is imported when its type is asked for. No code from a tokenizer's 
 
 import base64
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -65,8 +66,10 @@ def _needed(config: TokenizerConfig, name: str) -> Any:
 
 def _file(config: TokenizerConfig, name: str) -> Path:
     path = Path(_needed(config, name))
-    if not path.is_file():
-        raise UserError(f"--{name.replace('_', '-')} {path}: there is no such file. Check the path.")
+    if not os.path.isfile(path):
+        raise UserError(
+            f"--{name.replace('_', '-')} {path}: there is no such file. Check the path and its permissions."
+        )
     return path
 
 
@@ -155,19 +158,21 @@ def _hugging_face_file(source: str, name: str) -> Path | None:
     if Path(source).exists():
         path = (Path(source) if Path(source).is_dir() else Path(source).parent) / name
         return path if path.is_file() else None
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         return Path(hf_hub_download(source, name))
     except Exception as error:
-        offline = isinstance(error, LocalEntryNotFoundError)
-        if isinstance(error, EntryNotFoundError) and not (offline and name == "tokenizer.json"):
+        # Without the hub, a file may exist and not be cached; going on without it could change the end of document.
+        # The cache remembers which files do not exist, and the map of special tokens only repeats the configuration.
+        unknown = isinstance(error, LocalEntryNotFoundError) and try_to_load_from_cache(source, name) is None
+        if isinstance(error, EntryNotFoundError) and (not unknown or name == "special_tokens_map.json"):
             return None
         raise UserError(
-            f"--tokenizer-model {source} is no folder or file, and the Hugging Face hub did not give it "
-            f"({type(error).__name__}). Check the path or name; a gated model needs HF_TOKEN, and a machine "
-            "without network needs a downloaded folder."
+            f"--tokenizer-model {source} is no folder or file, and the Hugging Face hub did not give its "
+            f"{name} ({type(error).__name__}). Check the path or name; a gated model needs HF_TOKEN, and a "
+            "machine without network needs a downloaded folder."
         ) from None
 
 

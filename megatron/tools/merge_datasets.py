@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from megatron.config import parse_sections
 from megatron.config.flag import flag
+from megatron.data.atomic import tidy_on_termination
 from megatron.data.indexed import TokenFile
 from megatron.data.writer import TokenWriter, writing
 from megatron.errors import UserError
@@ -91,5 +92,6 @@ def _prefixes(folder: str, output: str) -> list[str]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     (flags,) = parse_sections(argv, MergeFlags, about=__doc__, abbreviations=True)
-    writer = merge(_prefixes(flags.input, flags.output_prefix), flags.output_prefix, modes=flags.multimodal)
+    with tidy_on_termination():
+        writer = merge(_prefixes(flags.input, flags.output_prefix), flags.output_prefix, modes=flags.multimodal)
     print(f"{flags.output_prefix}: {counts(writer.documents, writer.tokens)}")

@@ -7,19 +7,17 @@ part that is missing and merges them. A part that is already finished, from the 
 import hashlib
 import json
 import os
-import signal
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from megatron.config import parse_sections
 from megatron.config.data import TokenizerConfig
 from megatron.config.flag import flag
-from megatron.data.atomic import replacing
+from megatron.data.atomic import replacing, tidy_on_termination
 from megatron.data.encoding import encode_chunks
 from megatron.data.indexed import TokenFile
 from megatron.data.inputs import InputFlags, Span, find_inputs, part_of
@@ -167,19 +165,6 @@ class Job:
         return skipped
 
 
-@contextmanager
-def _tidy_on_termination() -> Iterator[None]:
-    """SLURM ends a job with SIGTERM. As an exception, that removes the drafts on its way out."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     sections = (InputFlags, PreprocessFlags, TokenizerConfig, MegatronFlags)
     inputs, flags, config, old = parse_sections(argv, *sections, about=__doc__, abbreviations=True)
@@ -193,7 +178,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     spans = find_inputs(inputs)
     job = Job(flags, inputs, config, build_tokenizer(config))
     try:
-        with _tidy_on_termination():
+        with tidy_on_termination():
             if flags.part is not None:
                 skipped, written = job.part(spans, flags.part), job.part_prefixes(flags.part)
             else:

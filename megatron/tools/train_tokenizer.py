@@ -1,6 +1,6 @@
 """Trains a tokenizer on the same inputs as preprocess_data.py takes, and prints the flags that use it.
 
-SentencePiece is set up as Llama's is, so that any text survives a round trip: no normalisation, whitespace kept, and
+SentencePiece is set up as Llama's is, so that text survives a round trip: no normalisation, whitespace kept, and
 bytes for unknown characters. GPT2BPETokenizer and HuggingFaceTokenizer both give a byte-level BPE.
 """
 

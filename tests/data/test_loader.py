@@ -1,12 +1,16 @@
+import json
 import threading
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
 
 from megatron.data.samples import FileSamples
 from megatron.errors import UserError
-from tests.data.helpers import corpus, open_data, rows, write
+from megatron.trainer.main import main
+from tests.data.helpers import JOB, corpus, open_data, rows, words, write
+from tests.ranks import run_ranks
 
 
 @pytest.mark.parametrize("source", ["--mock-data", "--data-path 1 a 2 b"])
@@ -156,6 +160,18 @@ def test_an_id_inside_the_padding_gets_one_warning(capsys):
     assert len(data.notices) == 1 and "b.bin has token id 100" in data.notices[0] and not capsys.readouterr().err
 
 
+def test_a_quoted_blend_may_be_longer_than_a_file_name():
+    corpus("a")
+    assert len(open_data(["--data-path", "1 a " * 70]).describe(0)["plan"]["datasets"]) == 70
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_a_list_of_paths_in_utf_16_is_refused(encoding):
+    Path("blend").write_text("1 a", encoding)
+    with pytest.raises(UserError, match="--data-args-path blend is not UTF-8"):
+        open_data("--data-args-path blend")
+
+
 def test_validation_sets_are_kept_apart():
     corpus("t"), corpus("a", first=10_000), corpus("b", first=20_000)
     flags = "--train-data-path t --eval-iters 5 --valid-data-path"
@@ -167,3 +183,20 @@ def test_validation_sets_are_kept_apart():
     assert list(open_data(f"{named} code").valid_sets) == ["web", "code"]
     with pytest.raises(UserError, match="needs 2 different names"):
         open_data(named)
+
+
+def _validation_losses(*runs):
+    job = f"{JOB} --vocab-size 600 --lr 0.01 --train-iters 2 --eval-interval 1 --eval-iters 2 --train-data-path a"
+    found = []
+    for number, paths in enumerate(runs):
+        main(words(f"{job} --metrics-file {number}.jsonl --valid-data-path {paths}"))
+        logged = map(json.loads, Path(f"{number}.jsonl").read_text().splitlines())
+        found.append([(row.get("valid_set"), row["valid_loss"]) for row in logged if "valid_loss" in row])
+    return found
+
+
+def test_the_trainer_reports_for_each_validation_set_the_loss_that_it_has_alone():
+    corpus("a", 10), corpus("b", 10, first=300)
+    ((both, a, b),) = run_ranks(1, _validation_losses, "a b --multiple-validation-sets", "a", "b")
+    assert len(a) >= 2 and a != b
+    assert both == [row for (_, x), (_, y) in zip(a, b, strict=True) for row in (("a", x), ("b", y))]

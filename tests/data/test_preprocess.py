@@ -13,6 +13,7 @@ from xopen import xopen
 from megatron.config.data import TokenizerConfig
 from megatron.data import records
 from megatron.data.tokenizers import build_tokenizer
+from megatron.data.writer import TokenWriter
 from megatron.errors import UserError
 from megatron.tools import merge_datasets, preprocess_data
 from tests.data.helpers import read, words
@@ -85,10 +86,16 @@ def test_zstd_and_parquet(texts_of):
 
 
 def test_json_lines_named_txt_are_not_taken_for_prose(texts_of):
-    Path("a.txt").write_text(CLEAN, "utf-8")
+    Path("a.txt").write_text(f"\n{CLEAN}", "utf-8")
     with pytest.raises(UserError, match="begins like JSON"):
         texts_of("--input a.txt")
     assert texts_of("--input a.txt --input-format json") == TEXTS
+
+
+def test_prose_may_quote_json_wherever_a_part_begins(texts_of):
+    lines = ["Some examples:", *LINES[:4]]
+    Path("a.txt").write_text("\n".join(lines), "utf-8")
+    assert texts_of("--input a.txt --num-parts 3") == lines
 
 
 def test_documents_of_plain_text(texts_of):
@@ -114,6 +121,13 @@ def test_files_globs_and_folders(capsys):
     Path("d/README.md").write_text("no"), Path("d/.hidden.json").write_text("no")
     assert preprocess("--input z.jsonl 'g/*' d") == [[[i]] for i in range(5)]
     assert "README.md" in capsys.readouterr().err
+
+
+def test_a_link_does_not_double_the_text(capsys):
+    jsonl("d/v2/a.jsonl", ["1"])
+    Path("d/latest").symlink_to("v2")
+    assert preprocess("--input d") == [[[1]]]
+    assert "more than once" in capsys.readouterr().err
 
 
 def test_two_keys_lists_and_empty_documents(capsys):
@@ -242,6 +256,16 @@ def test_workers_keep_the_order_and_name_bad_lines(capsys):
     jsonl("a.jsonl", [*map(str, range(200)), None])
     assert preprocess("--input a.jsonl --workers 2 --skip-bad-lines") == [[[i]] for i in range(200)]
     assert "a.jsonl, line 201" in capsys.readouterr().err
+
+
+def test_a_terminated_merge_leaves_no_draft(monkeypatch):
+    jsonl("a.jsonl", ["1"])
+    preprocess("--input a.jsonl")
+    # Calls the handler in force: a real signal would end pytest if there were none.
+    monkeypatch.setattr(TokenWriter, "finish", lambda _: signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None))
+    with pytest.raises(SystemExit, match="143"):
+        merge_datasets.main(words("--input out --output-prefix merged/x"))
+    assert os.listdir("merged") == []
 
 
 @pytest.mark.slow

@@ -66,6 +66,20 @@ def test_hugging_face_bos_padding_and_saved_truncation(trained):
     assert (ours.pad, ours.encode(TEXT)) == (None, plain)
 
 
+def test_a_half_cached_hub_tokenizer_does_not_guess_its_end_of_document(trained, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").resolve()))
+    repository, commit = Path("hub/models--some--model"), "0" * 40
+    for folder in ("refs", f"snapshots/{commit}", f".no_exist/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    shutil.copy(trained / "bpe/tokenizer.json", repository / "snapshots" / commit)
+    with pytest.raises(UserError, match=r"did not give its tokenizer_config\.json"):
+        build("HuggingFaceTokenizer", tokenizer_model="some/model")
+    (repository / ".no_exist" / commit / "tokenizer_config.json").touch()
+    assert build("HuggingFaceTokenizer", tokenizer_model="some/model").size == 500
+
+
 @pytest.mark.parametrize(("pattern", "joined"), [("v1", [1257]), ("v2", [1097, 1066])])
 def test_tiktoken(pattern, joined):
     pytest.importorskip("tiktoken")
