@@ -10,6 +10,7 @@ caller's environment, working directory, stdout and stderr, and the variables th
 the processes for several calls.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -118,6 +119,7 @@ def _serve(rank, world, folder, environment, timeout, pipe):
     os.environ.update(WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.set_num_threads(1)
+    gc.freeze()  # a collection would otherwise copy every page that is shared with the server
     dist.init_process_group(
         "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world, timeout=timedelta(seconds=timeout)
     )

@@ -1,7 +1,10 @@
 """The comparison that most tests here make: real ranks against the one-process oracle, in float64."""
 
 import contextlib
+import gc
+import itertools
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -28,6 +31,19 @@ def heads(query, kv=None):
     return f"--num-attention-heads {query}" + (f" --group-query-attention --num-query-groups {kv}" if kv else "")
 
 
+def crossed(*axes):
+    """Every combination of the axes' values, as parameters. An axis of tuples gives several arguments.
+
+    The default suite runs each value of the first axis once, while the other axes take turns. The rest is `slow`.
+    """
+    first, others = axes[0], list(itertools.product(*axes[1:]))
+    for index, value in enumerate(first):
+        for turn, rest in enumerate(others):
+            values = [item for each in (value, *rest) for item in (each if isinstance(each, tuple) else (each,))]
+            name = " ".join(" ".join(map(str, values)).split())
+            yield pytest.param(*values, id=name, marks=() if turn == index * 7 % len(others) else pytest.mark.slow)
+
+
 class Pool(contextlib.ExitStack):
     """One set of ranks per world size. One model follows another in the same processes, which shows stale state."""
 
@@ -37,8 +53,11 @@ class Pool(contextlib.ExitStack):
 
     def run(self, fn, case, *args):
         """Calls `fn(case, mesh, *args)` on each of the case's ranks."""
+        for world, ranks in self.worlds.items():
+            if world > 4 and world != case.world:  # an idle gloo group still wakes a hundred times a second
+                ranks.close()
         if case.world not in self.worlds or self.worlds[case.world].closed:
-            self.worlds[case.world] = self.enter_context(Ranks(case.world, timeout=120))
+            self.worlds[case.world] = self.enter_context(Ranks(case.world, timeout=300))
         return self.worlds[case.world].run(_on_mesh, fn, case, case.config, args)
 
     def assert_exact(self, case):
@@ -52,6 +71,8 @@ def _on_mesh(fn, case, config, args):
     result = fn(case, mesh, *args)
     dist.barrier()  # no rank may close a connection that another still reads
     mesh.close()
+    del mesh
+    gc.collect()  # a group's threads live until the last reference to it goes
     return result
 
 

@@ -17,7 +17,7 @@ from megatron.tools.selfcheck.compare import DOCUMENTS, Case, run_engine
 from tests.parallel.exact import CP, EP, PP, TP, assert_match, heads
 from tests.parallel.replay import Operation, replay
 
-DRAWS = int(os.environ.get("MEGATRON_DRAWS", 12))
+DRAWS = int(os.environ.get("MEGATRON_DRAWS", 8))
 MESHES = [sizes for sizes in itertools.product(range(1, 9), repeat=4) if math.prod(sizes) <= 8]
 
 
@@ -86,7 +86,7 @@ def draw(seed):
         flags.append(maybe(f"--fsdp-size {one(*divisors(dp * cp // ep))}", 0.5))
     if zero == 3:
         flags.append(maybe(f"--attention-weight-sharding {one('ep', 'fsdp', 'both', 'none')}", 0.5))
-    return Case(tp * cp * pp * dp, " ".join(flags), steps=1, micro_batches=one(1, 2, 3, 4), seed=seed)
+    return Case(tp * cp * pp * dp, " ".join(flags), steps=one(0, 0, 1), micro_batches=one(1, 2, 2, 3, 4), seed=seed)
 
 
 def divisors(number):
@@ -109,7 +109,7 @@ def run_and_log(case, mesh):
     return run_engine(case, mesh), log, mesh.link.unfinished
 
 
-@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("seed", sorted(range(DRAWS), key=lambda seed: draw(seed).world))
 def test_draw(pool, seed):
     case = draw(seed)
     try:

@@ -16,7 +16,18 @@ from megatron.tools.selfcheck.compare import (
     random_weights,
     run_engine,
 )
-from tests.parallel.exact import BOTH_SPLITS, CP, EP, PP, SPLITS, TP, assemble, assert_replicas_identical, heads
+from tests.parallel.exact import (
+    BOTH_SPLITS,
+    CP,
+    EP,
+    PP,
+    SPLITS,
+    TP,
+    assemble,
+    assert_replicas_identical,
+    crossed,
+    heads,
+)
 
 DROPOUT = "--attention-dropout 0.1 --hidden-dropout 0.1"
 STEP = 1e-6
@@ -37,11 +48,10 @@ def gradients_and_slopes(case, mesh):
     return gradients, [(way, (loss(way, STEP) - loss(way, -STEP)) / (2 * STEP)) for way in directions]
 
 
-@pytest.mark.parametrize("split", ["none", "batch2", "seq3"])
-@pytest.mark.parametrize(
-    "flags",
-    [f"{TP} 2", f"{TP} 2 --sequence-parallel {LLAMA} {heads(6, 3)}", f"{CP} 2 {heads(3, 1)} --window-size 5,0"],
-)
+LAYOUTS = [f"{TP} 2", f"{TP} 2 --sequence-parallel {LLAMA} {heads(6, 3)}", f"{CP} 2 {heads(3, 1)} --window-size 5,0"]
+
+
+@pytest.mark.parametrize(("flags", "split"), list(crossed(LAYOUTS, ["seq3", "batch2", "none"])))
 def test_gradients_match_finite_differences(pool, flags, split):
     results = pool.run(gradients_and_slopes, Case(2, f"{flags} {DROPOUT} {SPLITS[split]}"))
     gradients = assemble([shard for shards, _ in results for shard in shards])
@@ -73,11 +83,10 @@ FULL = "--recompute-granularity full --recompute-method"
 RECOMPUTE = ["--recompute-granularity selective", f"{FULL} uniform --recompute-num-layers 2"]
 
 
-@pytest.mark.parametrize("split", BOTH_SPLITS)
-@pytest.mark.parametrize(
-    "flags",
-    [f"{TP} 2", f"{TP} 2 --sequence-parallel", f"{CP} 2 {DOCUMENTS}", f"{EP} 2 --num-experts 3", f"{PP} 2"],
-)
+RECOMPUTED = [f"{TP} 2", f"{TP} 2 --sequence-parallel", f"{CP} 2 {DOCUMENTS}", f"{EP} 2 --num-experts 3", f"{PP} 2"]
+
+
+@pytest.mark.parametrize(("flags", "split"), list(crossed(RECOMPUTED, BOTH_SPLITS)))
 def test_recompute_draws_the_same_masks(pool, flags, split):
     plain = Case(2, f"{flags} --num-layers 4 {DROPOUT} {BOTH_SPLITS[split]}")
     expected = assemble([s for outcome in pool.run(run_engine, plain) for s in outcome.shards["gradient"]])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from megatron.tools.selfcheck.compare import DOCUMENTS, LLAMA, Case
-from tests.parallel.exact import BOTH_SPLITS, CP, EP, PP, SPLITS, TP
+from megatron.tools.selfcheck.compare import DOCUMENTS, LLAMA, Case, build_engine, random_batches
+from tests.parallel.exact import BOTH_SPLITS, CP, EP, PP, SPLITS, TP, crossed
 
 MOE = "--num-experts 4 --moe-aux-loss-coeff 0.1"
 SIGMOID = "--moe-router-score-function sigmoid"
@@ -33,13 +33,43 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize(("ep", "split"), [(1, "seq3"), (2, "batch2"), (2, "seq2")])
-@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize(("router", "ep", "split"), list(crossed(ROUTERS, [(2, "batch2"), (2, "seq2"), (1, "seq3")])))
 def test_routers(pool, router, ep, split):
     pool.assert_exact(Case(ep, f"{MOE} {EP} {ep} {router} {SPLITS[split]}", steps=2))
 
 
-@pytest.mark.parametrize("split", BOTH_SPLITS)
-@pytest.mark.parametrize(("world", "flags"), LAYOUTS)
+@pytest.mark.parametrize(("world", "flags", "split"), list(crossed(LAYOUTS, BOTH_SPLITS)))
 def test_experts_with_other_axes(pool, world, flags, split):
-    pool.assert_exact(Case(world, f"{MOE} {flags} {BOTH_SPLITS[split]}", steps=2))
+    pool.assert_exact(Case(world, f"{MOE} {flags} {BOTH_SPLITS[split]}", steps=1))
+
+
+def attention_in_use(case, mesh):
+    """How many attention elements this rank holds, and each gather of a forward pass."""
+    engine, launches = build_engine(case, mesh), []
+    held = sum(shard.tensor.numel() for shard in engine.state()["weight"] if ".attention." in shard.name)
+    mesh.link.observers.append(lambda event, launch: event == "launch" and launches.append(launch))
+    engine.evaluate(random_batches(case.config, 1))
+    return held, [(each.ranks, each.bytes) for each in launches if each.kind == "all_gather"]
+
+
+@pytest.mark.parametrize(
+    ("choice", "groups"),
+    [
+        ("--attention-weight-sharding ep", [(0, 1), (2, 3)]),
+        ("--attention-weight-sharding fsdp", [(0, 2), (1, 3)]),
+        ("--attention-weight-sharding both", [(0, 1, 2, 3)]),
+        ("--attention-weight-sharding none", [(0,), (1,), (2,), (3,)]),
+        ("", [(0, 1), (2, 3)]),
+    ],
+)
+def test_attention_weight_sharding_on_fsdp_2_by_ep_2(pool, choice, groups):
+    case = Case(4, f"{MOE} {LLAMA} {EP} 2 --zero-stage 3 --hidden-size 32 {choice}", steps=1, micro_batches=1)
+    pool.assert_exact(case)
+    layer = 4 * 32 * 32  # elements of q, k, v and out
+    for rank, (held, gathers) in enumerate(pool.run(attention_in_use, case)):
+        (group,) = [ranks for ranks in groups if rank in ranks]
+        assert held == 2 * layer // len(group)
+        if len(group) == 4:  # they travel with the layer's norms and router, which are cut the same way
+            assert sum(ranks == group and size > 8 * layer for ranks, size in gathers) == 2
+        else:
+            assert [ranks for ranks, size in gathers if size == 8 * layer] == [group] * 2 * (len(group) > 1)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from megatron.model.shapes import logical_shapes
 
+from megatron.model.shapes import logical_shapes
 from megatron.parallel.shards import Shard
 from megatron.tools.selfcheck.compare import (
     LLAMA,

@@ -32,7 +32,7 @@ def passes(some):
 @pytest.mark.parametrize("split", ["batch2", "batch3", "seq2", "seq3"])
 @pytest.mark.parametrize(
     "flags",
-    [f"{TP} 2", f"{TP} 2 {LLAMA} --no-fused-qkv --recompute-granularity selective", f"{EP} 2 --num-experts 2"],
+    [f"{TP} 2", f"{TP} 2 {LLAMA} --no-fused-qkv --recompute-granularity selective", f"{EP} 2 --num-experts 5"],
 )
 def test_another_slice_computes_under_every_collective_of_every_layer(pool, flags, split):
     each_pass = 2 * len(LAYERS) * int(split[-1])
@@ -76,7 +76,7 @@ def test_staggered_slices_hide_all_but_the_very_first_collective(pool, flags, fo
     [
         (4, f"{TP} 2 {CP} 2", 16, 0),
         (4, f"{TP} 2 {CP} 2 --sequence-parallel", 28, 2),
-        (4, f"{TP} 2 {EP} 2 --num-experts 2", 16, 0),
+        (4, f"{TP} 2 {EP} 2 --num-experts 5", 16, 0),
         (2, f"{TP} 2 {FULL}", 12, 2),
     ],
 )
@@ -87,12 +87,13 @@ def test_how_much_of_a_layer_stays_exposed_when_features_combine(pool, world, fl
 
 
 def test_unfused_projections_add_no_collective(pool):
-    def launches(flags):
+    def launches(flags, axis):
         rank = flights(pool, 2, f"{flags} {heads(6, 3)}")[0]
-        return [(flight.launch.kind, flight.launch.group, flight.launch.bytes) for flight in rank]
+        # A bucket's size depends on the padding between its parameters, so only activations' bytes are compared.
+        return [(each.kind, each.group, each.bytes if each.group == axis else None) for each, _ in rank]
 
-    for layout in (f"{TP} 2", f"{TP} 2 --sequence-parallel", f"{CP} 2"):
-        assert launches(f"{layout} --no-fused-qkv --clip-qkv 1") == launches(layout)
+    for layout, axis in ((f"{TP} 2", "tp"), (f"{TP} 2 --sequence-parallel", "tp"), (f"{CP} 2", "cp")):
+        assert launches(f"{layout} --no-fused-qkv --clip-qkv 1", axis) == launches(layout, axis)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])

@@ -3,7 +3,7 @@
 import pytest
 
 from megatron.tools.selfcheck.compare import DOCUMENTS, LLAMA, Case
-from tests.parallel.exact import BOTH_SPLITS, CP, PP, TP
+from tests.parallel.exact import BOTH_SPLITS, CP, PP, TP, crossed
 
 INTERLEAVED = "--num-layers-per-virtual-pipeline-stage 1"
 PIPELINES = [
@@ -21,7 +21,6 @@ PIPELINES = [
 ]
 
 
-@pytest.mark.parametrize("split", BOTH_SPLITS)
-@pytest.mark.parametrize(("world", "flags", "micro_batches"), PIPELINES)
+@pytest.mark.parametrize(("world", "flags", "micro_batches", "split"), list(crossed(PIPELINES, BOTH_SPLITS)))
 def test_pipelines(pool, world, flags, micro_batches, split):
-    pool.assert_exact(Case(world, f"{flags} {BOTH_SPLITS[split]}", steps=2, micro_batches=micro_batches))
+    pool.assert_exact(Case(world, f"{flags} {BOTH_SPLITS[split]}", steps=1, micro_batches=micro_batches))

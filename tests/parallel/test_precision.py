@@ -41,6 +41,7 @@ def one_process(pool):
 
 
 @pytest.mark.parametrize("split", ["none", "batch2", "seq2"])
+@pytest.mark.slow
 def test_bf16_error_at_tp_4_is_at_most_twice_one_process(pool, one_process, split):
     exact, alone = one_process
     case = dataclasses.replace(DEEP, world=4, flags=f"{DEEP.flags} {TP} 4 {SPLITS[split]}")

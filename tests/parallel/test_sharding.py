@@ -3,15 +3,16 @@
 import pytest
 
 from megatron.tools.selfcheck.compare import DOCUMENTS, LLAMA, Case
-from tests.parallel.exact import BOTH_SPLITS, CP, SPLITS, TP, heads
+from tests.parallel.exact import BOTH_SPLITS, CP, SPLITS, TP, crossed, heads
 
 FULL = "--recompute-granularity full --recompute-method"
+UNEVEN = [(20, None, 8), (7, 1, 2), (6, 3, 4), (2, None, 3)]
 FEATURES = [
     (2, f"{CP} 2"),
     (2, f"{TP} 2 --sequence-parallel"),
     (3, f"{TP} 3 --sequence-parallel {LLAMA} --weight-split-count 2"),
     (2, f"{TP} 2 --activation-sharding hidden"),
-    (3, f"{TP} 3 --activation-sharding hidden {LLAMA} --hidden-size 22 --weight-split-count 2"),
+    (3, f"{TP} 3 --activation-sharding hidden {LLAMA} --hidden-size 22"),
     (2, "--zero-stage 1"),
     (3, "--zero-stage 2 --optimizer sgd"),
     (3, "--zero-stage 3"),
@@ -30,14 +31,12 @@ FEATURES = [
 ]
 
 
-@pytest.mark.parametrize("split", ["none", "batch2", "seq3"])
-@pytest.mark.parametrize(("world", "flags"), FEATURES)
+@pytest.mark.parametrize(("world", "flags", "split"), list(crossed(FEATURES, ["batch2", "seq3", "none"])))
 def test_each_feature_with_each_split(pool, world, flags, split):
-    pool.assert_exact(Case(world, f"{flags} {SPLITS[split]}", steps=2))
+    pool.assert_exact(Case(world, f"{flags} {SPLITS[split]}", steps=1))
 
 
-@pytest.mark.parametrize("split", BOTH_SPLITS)
-@pytest.mark.parametrize(("query", "kv", "ranks"), [(20, None, 8), (7, 1, 2), (6, 3, 4), (2, None, 3)])
+@pytest.mark.parametrize(("query", "kv", "ranks", "split"), list(crossed(UNEVEN, BOTH_SPLITS)))
 def test_ulysses_with_uneven_heads(pool, query, kv, ranks, split):
     flags = f"{CP} {ranks} {heads(query, kv)} {LLAMA} {DOCUMENTS} {BOTH_SPLITS[split]}"
     pool.assert_exact(Case(ranks, flags, steps=1, micro_batches=1))

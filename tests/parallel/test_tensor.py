@@ -3,15 +3,16 @@
 import pytest
 
 from megatron.tools.selfcheck.compare import DOCUMENTS, LLAMA, Case
-from tests.parallel.exact import BOTH_SPLITS, SPLITS, TP, heads
+from tests.parallel.exact import BOTH_SPLITS, SPLITS, TP, crossed, heads
 
+MESHES = [(tp, dp) for dp in (1, 2) for tp in (1, 2, 3, 4)]
 FUSED_OR_NOT = {"fused": "", "unfused": "--no-fused-qkv"}
 
 
-@pytest.mark.parametrize("qkv", FUSED_OR_NOT)
-@pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.parametrize("dp", [1, 2])
-@pytest.mark.parametrize("tp", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("tp", "dp", "split", "qkv"),
+    list(crossed(MESHES, SPLITS, FUSED_OR_NOT)),
+)
 def test_loss_gradients_and_five_steps(pool, tp, dp, split, qkv):
     # The two model shapes alternate, so that each meets every value of every other parameter.
     shape = f"{LLAMA} {heads(4, 2)}" if (tp + dp + (qkv == "fused")) % 2 else ""
@@ -19,9 +20,10 @@ def test_loss_gradients_and_five_steps(pool, tp, dp, split, qkv):
     pool.assert_exact(Case(tp * dp, flags, steps=5, micro_batches=2 if tp * dp <= 4 else 1))
 
 
-@pytest.mark.parametrize("qkv", FUSED_OR_NOT)
-@pytest.mark.parametrize("split", BOTH_SPLITS)
-@pytest.mark.parametrize(("query", "kv", "tp"), [(6, 3, 2), (7, 1, 2), (6, 2, 4), (3, 3, 2), (5, 5, 2), (4, 4, 4)])
+UNEVEN = [(6, 3, 2), (7, 1, 2), (6, 2, 4), (3, 3, 2), (5, 5, 2), (4, 4, 4)]
+
+
+@pytest.mark.parametrize(("query", "kv", "tp", "split", "qkv"), list(crossed(UNEVEN, BOTH_SPLITS, FUSED_OR_NOT)))
 def test_heads_that_do_not_divide(pool, query, kv, tp, split, qkv):
     flags = f"{TP} {tp} {heads(query, kv)} {BOTH_SPLITS[split]} {FUSED_OR_NOT[qkv]} {LLAMA} --add-qkv-bias"
     pool.assert_exact(Case(tp, f"{flags} --qk-layernorm", steps=5, micro_batches=1))
@@ -54,10 +56,9 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("split", ["batch2", "seq3"])
-@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize(("option", "split"), list(crossed(OPTIONS, ["batch2", "seq3"])))
 def test_model_and_optimizer_options(pool, option, split):
-    pool.assert_exact(Case(2, f"{TP} 2 {SPLITS[split]} {option}", steps=2))
+    pool.assert_exact(Case(2, f"{TP} 2 {SPLITS[split]} {option}", steps=2, micro_batches=1 + ("per-token" in option)))
 
 
 @pytest.mark.parametrize("average", ["", "--calculate-per-token-loss"])

@@ -14,7 +14,7 @@ from megatron.tools.selfcheck import Options
 from megatron.tools.selfcheck.compare import Case
 from megatron.tools.selfcheck.hardware import check_hardware
 from megatron.tools.selfcheck.report import Report
-from megatron.tools.selfcheck.results import check_kernels, check_layouts
+from megatron.tools.selfcheck.results import check_kernels, check_layouts, named
 from megatron.tools.selfcheck.speed import show_speed
 from megatron.trainer import launch
 from megatron.trainer.place import LAUNCHERS, locate
@@ -28,14 +28,23 @@ def check_machine(options: Options) -> bool:
     if dist.is_initialized() or launch.world_size() > 1:
         if options.ranks is not None:
             raise UserError("--ranks starts ranks by itself; under a launcher, drop it.")
+        _require_layouts(options, launch.world_size())
         return check_on_this_rank(options)
     gpus = torch.cuda.device_count()
     launched = any(rank in os.environ and size in os.environ for rank, size, _ in LAUNCHERS)
     ranks = options.ranks or (1 if launched else gpus or 2)
-    passed = start_ranks(options, ranks, min(gpus, ranks) or ranks)
+    runs = [(ranks, min(gpus, ranks) or ranks)]
     if gpus and ranks == 1:  # one rank sends nothing, so the collectives would go unchecked
-        passed &= start_ranks(options, 2, 1)
-    return passed
+        runs.append((2, 1))
+    _require_layouts(options, runs[-1][0])
+    results = [start_ranks(options, *run) for run in runs]  # the second runs even if the first fails
+    return all(results)
+
+
+def _require_layouts(options: Options, world: int) -> None:
+    if not named(world, options.layouts):
+        names = "; ".join(trial.name for trial in named(world, ""))
+        raise UserError(f"--layouts {options.layouts!r} names no layout of {world} rank(s). They are: {names}.")
 
 
 def start_ranks(options: Options, ranks: int, devices: int) -> bool:

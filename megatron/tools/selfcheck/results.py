@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from domino.attention_check import check_attention
-from megatron.errors import UserError
 from megatron.parallel.mesh import Mesh
 from megatron.tools.selfcheck.compare import DOCUMENTS, LLAMA, Case, errors, run_engine, run_oracle
 from megatron.tools.selfcheck.report import Report, from_all_ranks
@@ -40,8 +39,8 @@ def trials(world: int) -> Iterator[Trial]:
     sizes = [size for size in range(1, LARGEST_AXIS + 1) if world % size == 0]
     for mesh in product(sizes, repeat=len(AXES)):
         if world % math.prod(mesh) == 0:
-            named = zip([*AXES, "DP"], [*mesh, world // math.prod(mesh)])
-            name = " x ".join(f"{axis} {size}" for axis, size in named if size > 1) or "one rank"
+            axes = zip([*AXES, "DP"], [*mesh, world // math.prod(mesh)])
+            name = " x ".join(f"{axis} {size}" for axis, size in axes if size > 1) or "one rank"
             flags = " ".join(f"{flag} {size}" for flag, size in zip(AXES.values(), mesh))
             yield Trial(name, f"{flags} {LLAMA}", stages=mesh[2])
 
@@ -70,6 +69,10 @@ def trials(world: int) -> Iterator[Trial]:
         yield Trial(f"EP {few}, ZeRO 3", f"--expert-model-parallel-size {few} --zero-stage 3 {LLAMA}", experts=2 * few)
 
 
+def named(world: int, wanted: str) -> list[Trial]:
+    return [trial for trial in trials(world) if wanted.lower() in trial.name.lower()]
+
+
 def training_precision(device: torch.device) -> str:
     if device.type != "cuda":
         return "fp32"
@@ -87,13 +90,9 @@ def case_of(trial: Trial, world: int, precision: str, split: str, length: int) -
 
 def check_layouts(report: Report, device: torch.device, wanted: str) -> None:
     world = dist.get_world_size()
-    chosen = [trial for trial in trials(world) if wanted.lower() in trial.name.lower()]
-    if not chosen:
-        names = "; ".join(trial.name for trial in trials(world))
-        raise UserError(f"--layouts {wanted!r} is in the name of no layout for {world} rank(s). They are: {names}.")
     report.say("\nLoss, gradients and updated weights against one process, split by batch and by sequence")
     length = 128 if device.type == "cuda" else 16  # two slices of 64 reach cuDNN's attention
-    for trial in chosen:
+    for trial in named(world, wanted):
         if trial.stages > 1 and device.type == "cuda" and dist.get_backend() == "gloo":
             report.say(f"skip  {trial.name}: gloo cannot send a GPU's tensors")
             continue
