@@ -82,7 +82,7 @@ def test_torchrun_restarts_from_the_last_checkpoint(tmp_path, unbroken, number):
             agent.terminate()
     output = (tmp_path / "log").read_text()
     assert status == 0 and "resumed from" in output, output
-    assert number == signal.SIGKILL or "stopped responding" in output
+    assert output.count("stopped responding") == 1, output
     assert curve(tmp_path) == unbroken
 
 

@@ -40,6 +40,8 @@ def misbehave(how, log):
         os.kill(os.getpid(), how)
         if how == signal.SIGUSR1:
             wait_until(lambda: "The job goes on" in log())
+        elif how == signal.SIGTERM:
+            wedged_in_a_driver()
 
 
 def watched(culprits, how, timeout_s):
@@ -73,6 +75,11 @@ def test_a_dead_rank_is_named_without_waiting_for_the_timeout(tmp_path, culprit)
     with Processes(tmp_path, 3, watched, [culprit], signal.SIGKILL, 3600) as ranks:
         message = ranks.fail()
     assert message.startswith(f"error: rank {culprit} on {HOST} stopped responding: its process ended")
+
+
+def test_sigterm_ends_the_job_with_one_message(tmp_path):
+    with Processes(tmp_path, 2, watched, [1], signal.SIGTERM, 3600) as ranks:
+        assert ranks.fail() == "error: rank 1 got SIGTERM. To save first, pass --exit-signal-handler.\n"
 
 
 def test_a_live_rank_that_never_comes_is_named_with_its_stack(tmp_path):

@@ -35,6 +35,7 @@ class Hub:
         self.surveyed: dict[int, Status] = {}
         self.left: dict[int, Message] = {}  # ranks whose main thread is done, well or badly, in order of arrival
         self.dead: set[int] = set()
+        self.terminated: list[int] = []
         self.failed = self.stacks_wanted = False
         self.selector = selectors.DefaultSelector()
         for rank, line in self.lines.items():
@@ -60,7 +61,7 @@ class Hub:
                 self.stacks_wanted = False
 
     def _over(self) -> bool:
-        return self.failed or bool(self.dead) or self._all_left()
+        return self.failed or bool(self.dead or self.terminated) or self._all_left()
 
     def _all_left(self) -> bool:
         return len(self.left) == len(self.lines)
@@ -75,7 +76,7 @@ class Hub:
         return bool(self._silent(self.timeout_s)) or any(stalled)
 
     def _conclude(self) -> None:
-        if self.failed:
+        if self.failed or self.terminated:
             self._listen(SETTLE_S, until=self._all_left)
         if self.failed and not self.dead:
             text = self._first_error()
@@ -85,6 +86,10 @@ class Hub:
             self._tell(stop=text, unwound=self._all_left())
         elif self._all_left() and not self.dead:
             self._tell(finished=True)
+        elif self.terminated and not self.dead:
+            text = f"{verdict.rank_list(set(self.terminated))} got SIGTERM. To save first, pass --exit-signal-handler."
+            shout(f"error: {text}")
+            self._tell(stop=text)
         else:
             statuses = self._survey()
             frozen = [] if self.dead else [rank for rank in self.lines if rank not in statuses]
@@ -134,6 +139,8 @@ class Hub:
             elif "left" in message:
                 self.left[rank] = message
                 self.failed |= bool(message["error"])
+            elif message["request"] == "terminated":
+                self.terminated.append(rank)
             else:
                 self.stacks_wanted = True
         if line.closed:

@@ -55,6 +55,7 @@ class Monitor:
         # Process groups must not find the addresses of an earlier start of the job.
         self.store = dist.PrefixStore(token, store)
         self.bell, self.ringer = socket.socketpair()  # signals and the main thread wake the reporter through it
+        self.requests: dict[int, str] = {}  # what each signal asks of the hub
         self.farewell: Message | None = None
         self.parting: Status | None = None
         self.verdict: Message = {}
@@ -69,7 +70,12 @@ class Monitor:
         if self.stack_signal and threading.current_thread() is threading.main_thread():
             # A Python handler would not run while the main thread is stuck, but the wake-up byte is written at once.
             self.ringer.setblocking(False)
-            self.cleanup.callback(signal.signal, self.stack_signal, signal.signal(self.stack_signal, lambda *_: None))
+            self.requests[self.stack_signal] = "print_stacks"
+            # When a rank dies, torchrun sends the others SIGTERM within a moment. They must live to say which it was.
+            if self.place.world_size > 1 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                self.requests[signal.SIGTERM] = "terminated"
+            for number in self.requests:
+                self.cleanup.callback(signal.signal, number, signal.signal(number, lambda *_: None))
             self.cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self.ringer.fileno()))
         for thread in self.threads:
             thread.start()
@@ -120,8 +126,8 @@ class Monitor:
         rings = self.bell.recv(4096)
         if 0 in rings and self.farewell:
             self.line.send(**self.farewell)
-        if self.stack_signal and self.stack_signal in rings:
-            self.line.send(print_stacks=True)
+        for number in self.requests.keys() & rings:
+            self.line.send(request=self.requests[number])
 
     def _obey(self, messages: list[Message], idle_s: float) -> None:
         for message in messages:
