@@ -8,6 +8,7 @@ or NCCL's buffers. GPUs and CPUs differ in what a norm and a dropout store, and 
 from dataclasses import dataclass
 
 from megatron.config.parallel import SOFTMAX_BLOCK
+from megatron.config.parallel import SOFTMAX_BLOCK
 from megatron.trainer.plan_rank import RankPlan
 from megatron.trainer.plan_state import State
 
@@ -117,14 +118,14 @@ class _Activations:
         }
 
     def head(self) -> float:
-        """What the head stores, and its logits' gradient."""
+        """What the head stores, and the softmax of one block of its logits."""
         rank, widths = self._rank, self._rank.holding.widths
         row = rank.holding.part(self._model.vocab_size)
         widened = widths.master * (2 if widths.weight < widths.master else 1)  # a copy, and the softmax
+        block = min(rank.tokens / rank.slices, rank.logit_rows, max(1, SOFTMAX_BLOCK // row)) * row * widened
         if rank.chunked_logits:
-            chunk = rank.logit_rows * row
-            return self._input(plain=True) + self._whole + chunk * widths.weight + min(chunk, SOFTMAX_BLOCK) * widened
-        return self._input() + row * self._column + min(row * rank.tokens / rank.slices, SOFTMAX_BLOCK) * widened
+            return self._input(plain=True) + self._whole + rank.logit_rows * row * widths.weight + block
+        return self._input() + row * self._column + block
 
     def working(self, kind: str) -> float:
         """Gradients of the MLP's activations, and of the residual stream."""
@@ -170,9 +171,8 @@ class _Activations:
         return tensors * self._rank.holding.part(width) * self._column
 
     def _experts(self) -> float:
-        """A routed token is stored on the way in, and on the way out at each change of order."""
+        """A routed token is stored on its way into an expert, and on its way out."""
         moe = self._moe
-        copies = 3 + (self._rank.layout.ep > 1)
-        routed = copies * self._whole + self._mlp(moe.moe_ffn_hidden_size or self._model.mlp_width)
+        routed = 2 * self._whole + self._mlp(moe.moe_ffn_hidden_size or self._model.mlp_width)
         router = 3 * (moe.num_experts or 0) * self._rank.tokens * self._rank.holding.widths.master
         return moe.moe_router_topk * routed + router + self._mlp(moe.moe_shared_expert_intermediate_size or 0)
