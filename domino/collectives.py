@@ -71,10 +71,10 @@ def _overlapped(
         return x
     flight = _Flight(group.link, there, back)
     # The token is on x's device: autograd keeps its order only among the nodes of one device.
-    token = _Start.apply(x, flight)
+    token = _start(x, flight)
     del x
     yield
-    return _Finish.apply(token, flight)
+    return _finish(token, flight)
 
 
 class _Start(torch.autograd.Function):
@@ -103,6 +103,14 @@ class _Finish(torch.autograd.Function):
         flight.link.resume(flight.place)
         flight.pending = flight.back(grad)
         return grad.new_empty(0), None
+
+
+def entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python prologue, which serves only `torch.func` and costs more than the call."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+
+
+_start, _finish = entry(_Start), entry(_Finish)
 
 
 def _copy(x: Tensor) -> Tensor:

@@ -15,6 +15,9 @@ from domino.link import Launch, Link
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+_SUM = dist.AllreduceOptions()
+_SUM.reduceOp, _SUM.asyncOp = dist.ReduceOp.SUM, True
+
 
 class Pending:
     """An operation in flight. It keeps its buffers alive until `wait`, which may be called again."""
@@ -55,10 +58,12 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> Pending:
         """Sums `x` over the group. A contiguous `x` is overwritten."""
-        if self.size == 1:
+        if self.process_group is None or self.size == 1:
             return Pending(x, self.link)
         x = x.contiguous()  # gloo would reduce the wrong elements of a strided view
-        return self._start("all_reduce", x.nbytes, x, dist.all_reduce, x)
+        # The commonest launch goes straight to the group: `dist.all_reduce`'s checks cost more than the launch.
+        launch = self.link.record("all_reduce", self.name, self.ranks, x.nbytes)
+        return Pending(x, self.link, launch, None if self.link.muted else self.process_group.allreduce([x], _SUM))
 
     def all_gather(self, x: Tensor, sizes: Sequence[int] | None = None, dim: int = 0) -> Pending:
         """Joins every rank's `x` along `dim`, which is 0, or 1 for matrices. `sizes` are their lengths there."""

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from domino.collectives import entry
 from domino.group import Pending
 from domino.link import Link
 
@@ -50,6 +51,10 @@ class Affine(NamedTuple):
     bias: Tensor | None = None
     rows: slice | None = None  # use only these outputs
 
+    def used(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias, rows = self
+        return (weight, bias) if rows is None else (weight[rows], None if bias is None else bias[rows])
+
 
 class Operand(NamedTuple):
     """The input of a product: `before(tensor)`, a matrix."""
@@ -64,27 +69,25 @@ class Operand(NamedTuple):
         return self.tensor if self.before is None else self.before(self.tensor)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, link: Link | None = None) -> Tensor:
-    """`F.linear`. Once `weight.grad` exists, backward adds to it in place, at a later wait if `link` defers."""
-    (out,) = linears(Operand(x.reshape(-1, x.shape[-1])), [Affine(weight, bias)], link)
-    return out.view(*x.shape[:-1], len(weight))
-
-
 def linears(
     x: Operand, layers: Sequence[Affine], link: Link | None = None, products: Products = PLAIN
 ) -> tuple[Tensor, ...]:
-    """Several linear layers on one input, which is stored, or made again, once for all."""
-    return _Linears.apply(x.tensor, (x, layers, link, products), *[t for layer in layers for t in layer[:2]])
+    """Several linear layers on one input, which is stored, or made again, once for all.
+
+    Their gradients bypass autograd: they are added to each parameter's `.grad`, at a later wait if `link` defers.
+    """
+    anchor = None if x.tensor.requires_grad else layers[0].weight  # so that there is a backward at all
+    return _linears(x.tensor, anchor, (x, layers, link, products))
 
 
 class _Linears(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, plan: tuple[Any, ...], *parameters: Tensor | None) -> tuple[Tensor, ...]:
-        operand, layers, link, products = plan
-        ctx.save_for_backward(tensor if operand.shard is None else operand.shard.detach())
-        ctx.plan = operand.before, operand.gather, layers, link, products, link.place if link else None
-        x = operand.value()
-        return tuple(products.forward(x, _part(weight, rows), _part(bias, rows)) for weight, bias, rows in layers)
+    def forward(ctx: Any, tensor: Tensor, anchor: Tensor | None, plan: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        (_, before, shard, gather), layers, link, products = plan
+        ctx.save_for_backward(tensor if shard is None else shard.detach())
+        ctx.plan = before, gather, layers, link, products, link.place if link else None
+        x = tensor if before is None else before(tensor)
+        return tuple([products.forward(x, *layer.used()) for layer in layers])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -94,30 +97,25 @@ class _Linears(torch.autograd.Function):
             link.resume(place)
         gathering = None if gather is None else gather(x)
 
-        x_grad = products.input_grad(grads[0], _part(layers[0].weight, layers[0].rows))
-        for grad, (weight, _, rows) in zip(grads[1:], layers[1:]):
-            x_grad += products.input_grad(grad, _part(weight, rows))
+        x_grad = products.input_grad(grads[0], layers[0].used()[0])
+        for index in range(1, len(layers)):
+            x_grad += products.input_grad(grads[index], layers[index].used()[0])
         if before is not None:
             if gathering is not None and link is not None:
                 link.fill()
             x, x_grad = _redo(before, x if gathering is None else gathering.wait(), x_grad)
             gathering = None
 
-        results: list[Tensor | None] = [x_grad, None]
-        for grad, (weight, bias, rows) in zip(grads, layers):
-            weight_grad = None
-            if weight.requires_grad:
-                in_place = weight.is_leaf and weight.grad is not None
-                weight_grad = None if in_place else torch.zeros_like(weight)
-                into = _part(weight.grad if in_place else weight_grad, rows)
-                add = partial(_add_weight_grad, products, into, grad, x if gathering is None else gathering)
-                if in_place and link is not None:
-                    # A second gather queues behind another slice's collective, so it is given one more turn.
-                    link.put_off(add, patience=0 if gathering is None else 1)
-                else:
-                    add()
-            results += [weight_grad, None if bias is None else _whole(products.bias_grad(grad), bias, rows)]
-        return tuple(results)
+        add = partial(_add_grads, products, layers, grads, gathering or x)
+        if link is None:
+            add()
+        else:
+            # A second gather queues behind another slice's collective, so it is given one more turn.
+            link.put_off(add, patience=0 if gathering is None else 1)
+        return x_grad, None, None
+
+
+_linears = entry(_Linears)
 
 
 def _redo(before: Callable[[Tensor], Tensor], tensor: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,13 +128,18 @@ def _redo(before: Callable[[Tensor], Tensor], tensor: Tensor, grad: Tensor) -> t
     return x.detach(), leaf.grad
 
 
-def _add_weight_grad(products: Products, into: Tensor, grad: Tensor, x: Tensor | Pending) -> None:
-    products.add_weight_grad(into, grad, x.wait() if isinstance(x, Pending) else x)
+def _add_grads(products: Products, layers: Sequence[Affine], grads: Sequence[Tensor], x: Tensor | Pending) -> None:
+    if isinstance(x, Pending):
+        x = x.wait()
+    for (weight, bias, rows), grad in zip(layers, grads):
+        if weight.requires_grad:
+            products.add_weight_grad(_grad_of(weight, rows), grad, x)
+        if bias is not None and bias.requires_grad:
+            _grad_of(bias, rows).add_(products.bias_grad(grad))
 
 
-def _part(tensor: Any, rows: slice | None) -> Any:
-    return tensor if rows is None or tensor is None else tensor[rows]
-
-
-def _whole(part: Tensor, like: Tensor, rows: slice | None) -> Tensor:
-    return part if rows is None else F.pad(part, (rows.start, len(like) - rows.stop))
+def _grad_of(parameter: Tensor, rows: slice | None) -> Tensor:
+    grad = parameter.grad
+    if grad is None:
+        grad = parameter.grad = torch.zeros_like(parameter)
+    return grad if rows is None else grad[rows]

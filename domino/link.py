@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -12,8 +12,7 @@ Event = Literal["launch", "wait", "done", "turn"]
 Place = tuple[int | None, str]  # a slice, and the part of the model that it is in
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
+class Launch(NamedTuple):
     """One collective, send or receive."""
 
     number: int
@@ -77,7 +76,8 @@ class Link:
         """An autograd node that was made at `place` runs."""
         if place != self.place or backward != self.backward:
             self.place, self.backward = place, backward
-            self._tell("turn", None)
+            if self.observers:
+                self._tell("turn", None)
 
     def record(self, kind: str, group: str, ranks: tuple[int, ...], size: int) -> Launch:
         launch = Launch(self.launched, kind, group, ranks, size, *self.place, self.backward)
@@ -128,12 +128,14 @@ class Link:
         chores = self._chores
         if not chores:
             return
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self.fill()
         place, backward = self.place, self.backward
-        with torch.no_grad():
-            while chores and chores[0].patience <= 0:
-                chore = chores.popleft()
-                self.resume(chore.place)
-                chore.work()
+        while chores and chores[0].patience <= 0:
+            chore = chores.popleft()
+            self.resume(chore.place)
+            chore.work()
         for chore in chores:
             chore.patience -= 1
         self.resume(place, backward=backward)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import domino
-from domino.linear import linear
+from domino.linear import Affine, Operand, linears
 from domino.link import Link
 from tests.ranks import run_ranks
 
@@ -70,16 +70,16 @@ def test_collectives_and_their_transposes():
 
 
 def test_a_linear_layer_adds_its_gradient_in_place_only_when_the_link_gets_to_it():
-    x, weight, bias = (drawn(0, *shape).requires_grad_() for shape in ((2, 3, 4), (5, 4), (5,)))
+    x, weight, bias = (drawn(0, *shape).requires_grad_() for shape in ((3, 4), (5, 4), (5,)))
     wanted = torch.autograd.grad(F.linear(x, weight, bias).square().sum(), (x, weight, bias))
     link = Link(defer=True)
-    linear(x, weight, bias, link).square().sum().backward()
+    linears(Operand(x), [Affine(weight, bias)])[0].square().sum().backward()
     torch.testing.assert_close((x.grad, weight.grad, bias.grad), wanted)
 
-    linear(x, weight, bias, link).square().sum().backward()
+    linears(Operand(x.detach()), [Affine(weight, bias)], link)[0].square().sum().backward()
     torch.testing.assert_close(weight.grad, wanted[1])
     link.flush()
-    torch.testing.assert_close(weight.grad, 2 * wanted[1])
+    torch.testing.assert_close((weight.grad, bias.grad), (2 * wanted[1], 2 * wanted[2]))
 
 
 def check_example():

@@ -30,8 +30,10 @@ def layer(tokens, inputs, outputs, dtype=torch.float32, device="cpu"):
 
 
 def run(products, x, weight, bias, grad, rows=None):
+    x, weight.grad = x.detach().requires_grad_(), None
     (out,) = linears(Operand(x), [Affine(weight, bias, rows)], products=products)
-    return [out, *torch.autograd.grad(out, (x, weight), grad)]
+    out.backward(grad)
+    return [out, x.grad, weight.grad]
 
 
 def rounded(x, dtype):
