@@ -8,7 +8,6 @@ or NCCL's buffers. GPUs and CPUs differ in what a norm and a dropout store, and 
 from dataclasses import dataclass
 
 from megatron.config.parallel import SOFTMAX_BLOCK
-from megatron.config.parallel import SOFTMAX_BLOCK
 from megatron.trainer.plan_rank import RankPlan
 from megatron.trainer.plan_state import State
 
