@@ -4,8 +4,10 @@ Whatever one side has and the other cannot compute is refused by name: a model t
 worse than none. Defaults are those of `transformers`, for configs that leave a setting out.
 """
 
+import math
 from typing import Any
 
+from megatron.config.flag import flags_of
 from megatron.config.model import ModelConfig, MoEConfig
 from megatron.errors import UserError
 
@@ -53,10 +55,15 @@ def flags_from_config(config: dict[str, Any]) -> dict[str, Any]:
     flags = _from_gpt2(config) if family == "gpt2" else _from_llama(config) | _from_rope(config) | _from_moe(config)
     flags["padded_vocab_size"] = config["vocab_size"]
     flags["untie_embeddings_and_output_weights"] = not config.get("tie_word_embeddings", False)
-    for name in ("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings", "norm_epsilon"):
-        if not isinstance(flags[name], int | float):
-            raise Unsupported(f"{flags[name]!r} as the model's {name}")
+    for each in flags_of(ModelConfig):
+        value = flags.get(each.name, 0)
+        if each.type in (int, float) and not (value is None and each.default is None) and not _is_amount(value):
+            raise Unsupported(f"{value!r} in the place of {each.option}")
     return flags
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value < math.inf
 
 
 def _from_gpt2(config: dict[str, Any]) -> dict[str, Any]:
