@@ -54,7 +54,7 @@ def test_full_recompute_keeps_one_residual_tensor_a_group(group, sharding, parts
     assert stored == pytest.approx(1024 * 4096 * 2 / parts, rel=0.15)
 
 
-@pytest.mark.parametrize("mask", ["--reset-attention-mask", "--window-size 700,0"])
+@pytest.mark.parametrize("mask", ["--reset-attention-mask", "--window-size 300,0"])
 @pytest.mark.parametrize(("device", "precision", "length"), [(META, "--bf16", 8192), (CPU, "", 1024)])
 def test_memory_grows_no_faster_than_the_length(device, precision, length, mask):
     def peak(length):

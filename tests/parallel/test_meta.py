@@ -13,7 +13,7 @@ from tests.parallel.exact import BOTH_SPLITS, CP, PP, TP
 KERNELS = {
     "cudnn": {"_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward"},
     "flash": {"_flash_attention_forward", "_flash_attention_backward"},
-    "efficient": {"_efficient_attention_forward", "_efficient_attention_backward"},
+    "efficient": {"_scaled_dot_product_efficient_attention", "_scaled_dot_product_efficient_attention_backward"},
     "plain products": set(),
 }
 

@@ -12,8 +12,10 @@ import torch.distributed as dist
 from domino.attention_check import Check
 from domino.group import Group
 from megatron.errors import UserError
+from megatron.parallel.mesh import Mesh
 from megatron.tools.selfcheck import hardware, main, ranks, results
-from tests.ranks import Ranks
+from megatron.tools.selfcheck.compare import errors, run_engine, run_oracle
+from tests.ranks import Ranks, run_ranks
 
 SCRIPT = str(Path(__file__).parents[2] / "tools" / "selfcheck.py")
 
@@ -79,6 +81,26 @@ def test_a_slow_rank_is_marked_and_is_no_failure(two):
     status, text = two.run(check, ["--checks", "hardware"], slow_rank)[0]
     assert status == 0
     assert [line.split("|")[1].strip() for line in text.splitlines() if "| SLOW" in line] == ["1"]
+
+
+def test_a_rank_without_a_partner_holds_nobody_up():
+    outcomes = run_ranks(3, check, ["--checks", "hardware"])
+    assert [status for status, _ in outcomes] == [0, 0, 0]
+    assert "ok    all-reduce, pair in a node" in outcomes[0][1]
+
+
+def in_half_precision(precision):
+    """The GPU's comparison, at its length and limit, in CPU arithmetic."""
+    trial, device = results.named(2, "TP 2, experts")[0], torch.device("cpu")
+    case = results.case_of(trial, 2, precision, "seq", 128)
+    return max(errors(run_engine(case, Mesh(case.config, device)), run_oracle(case)).values())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_rounding_alone_stays_well_inside_the_half_precision_limits(two, precision):
+    worst = max(two.run(in_half_precision, precision))
+    print(f"{precision}: {worst:.1e}")
+    assert worst < results.LIMITS[precision] / 2
 
 
 @pytest.mark.parametrize(("argv", "words"), [(["--ranks", "2"], "drop it"), (["--layouts", "TP 9"], "They are: DP 2")])

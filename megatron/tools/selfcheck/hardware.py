@@ -63,6 +63,7 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         times.append((time.perf_counter() - start) / calls)
+    slowest(0.0, device)  # no rank goes on to close a group that another still uses
     return statistics.median(times[1:])
 
 
@@ -77,8 +78,8 @@ def bandwidth(groups: Partition, device: torch.device) -> tuple[float, float]:
     """The all-reduce bus bandwidth of this rank's group in bytes a second, and the error of its sum."""
     own, _ = dist.new_subgroups_by_enumeration(groups)
     ranks = next((ranks for ranks in groups if dist.get_rank() in ranks), None)
-    if ranks is None:
-        seconds(lambda: None, device)  # the others' common starts need this rank too
+    if ranks is None:  # the others' common starts and their common end need this rank too
+        seconds(lambda: None, device)
         return 0.0, 0.0
     # Small whole numbers, whose sums fp32 holds exactly in any order.
     pattern = (torch.arange(2**26 if device.type == "cuda" else 2**20, device=device) % 251).float()
@@ -87,7 +88,6 @@ def bandwidth(groups: Partition, device: torch.device) -> tuple[float, float]:
     error = (values - (pattern * len(ranks) + len(ranks) // 2)).abs().nan_to_num(torch.inf).max().item()
     values.zero_()
     taken = seconds(lambda: dist.all_reduce(values, group=own), device)
-    slowest(0.0, device)
     dist.destroy_process_group(own)
     return values.nbytes * 2 * (len(ranks) - 1) / len(ranks) / taken, error
 
