@@ -79,15 +79,17 @@ def prepare(
 ) -> Job:
     """Collective. Whatever can refuse the job quickly comes before the model is built."""
     # A comparison writes nothing, and may share its command line with a live run, whose folder it must not claim.
-    checkpoints = Checkpoints.find(config.replace(save=None) if config.run.compare_splits else config)
+    checkpoints = Checkpoints.find(config)
     tokenizer = build_tokenizer(checkpoints.config.tokenizer)
     config = checkpoints.fit_vocabulary(tokenizer.size)
+    monitor.at(0, "connecting")
     roll = Roll(launch.backend_timeout(config))
     cleanup.callback(roll.close)
     hosts = roll.share(roll.collect(socket.gethostname()))
     mesh = Mesh(config, device)
     cleanup.callback(mesh.close)
-    monitor.link, monitor.stage = mesh.link, mesh.place["pp"]
+    monitor.follow(mesh.link, mesh.place["pp"], {group.name for group in mesh.shared_kv.values()})
+    monitor.at(0, "start-up")
 
     def tell(*lines: str) -> None:
         if mesh.rank == 0 and lines:

@@ -39,6 +39,7 @@ class Loop:
         job, progress, run = self.job, self.progress, self.config.run
         first, order = progress.iteration, Order.GO_ON
         if self.config.parallel.input_split_dim == "auto" and first < job.last_iteration:
+            job.monitor.at(first, "training")
             progress.split = choose_split(self.config, job.mesh, job.engine, job.next_batches(), progress.split)
         if run.eval_at_start:
             self.validate(consume=False)  # so that restarts leave later evaluations as they would have been

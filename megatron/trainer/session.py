@@ -1,9 +1,10 @@
 """A rank's life from start to end, all of it under the monitor."""
 
 import os
+import resource
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -33,6 +34,7 @@ def run(
 ) -> None:
     with opened(config, place, recipe, datasets) as (job, cleanup):
         if config.run.compare_splits:
+            job.monitor.at(job.progress.iteration, "training")
             compare_splits(job.config, job.mesh, job.engine, job.next_batches())
         else:
             Loop(job, alarm, cleanup).run()
@@ -43,6 +45,9 @@ def opened(
     config: Config, place: Place, recipe: Recipe | None = None, datasets: Sequence[MapDataset | None] | None = None
 ) -> Iterator[tuple[Job, ExitStack]]:
     """A job that is ready to train, and the stack of what is closed after it."""
+    with suppress(ValueError, OSError):  # rank 0 holds several sockets for every rank
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     timeout_s = 60 * config.parallel.distributed_timeout_minutes
     taken = config.run.exit_signal_handler and config.run.exit_signal == signal.SIGUSR1
     store = launch.open_store(place, max(timeout_s, START_UP_S))

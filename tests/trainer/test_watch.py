@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -13,13 +14,15 @@ import torch.distributed as dist
 
 from domino.group import Group
 from domino.link import Link
+from megatron.config import parse
 from megatron.errors import UserError
 from megatron.trainer.launch import open_store
 from megatron.trainer.place import Place, locate
+from megatron.trainer.session import dump_flight_recorder
 from megatron.trainer.watch import Stopped
 from megatron.trainer.watch.monitor import Monitor
 from megatron.trainer.watch.verdict import Status, laggards, rank_list
-from tests.trainer.jobs import Processes, wait_until
+from tests.trainer.jobs import TINY, Processes, wait_until
 
 HOST = socket.gethostname()
 TIMEOUT_S = 3
@@ -49,7 +52,7 @@ def watched(culprits, how, timeout_s):
     try:
         with Monitor(place, open_store(place, 60), timeout_s, stack_signal=signal.SIGUSR1) as monitor:
             dist.init_process_group("gloo", store=monitor.store, rank=place.rank, world_size=place.world_size)
-            monitor.link = Link()
+            monitor.follow(Link(), stage=0)
             group = Group(dist.group.WORLD, monitor.link, "tp")
             for iteration in range(1, 6):
                 monitor.at(iteration, "training")
@@ -122,7 +125,41 @@ def test_on_gpus_the_rank_with_fewer_launches_is_blamed():
 def test_slow_work_that_nobody_waits_for_is_no_hang():
     assert not Status(phase="start-up", idle_s=100).stalled(10)
     assert Status(phase="start-up", idle_s=100, waiting="barrier").stalled(10)
-    assert Status(phase="training", idle_s=100).stalled(10)
+    assert all(Status(phase=phase, idle_s=100).stalled(10) for phase in ("connecting", "reading data", "training"))
+
+
+def late_start():
+    place = locate()
+    store = open_store(place, 60)
+    time.sleep(2 * TIMEOUT_S if place.last else 0)
+    with Monitor(place, store, TIMEOUT_S):
+        pass
+
+
+@pytest.mark.slow
+def test_a_late_rank_does_not_make_the_early_ones_blame_rank_0(tmp_path):
+    with Processes(tmp_path, 3, late_start) as ranks:
+        ranks.succeed()
+
+
+def test_launches_for_shared_key_value_heads_are_not_compared():
+    link = Link()
+    with Monitor(Place(), dist.HashStore(), 60) as monitor:
+        monitor.follow(link, 0, {"kv_0"})
+        for group in ("tp", "kv_0", "tp"):
+            link.record("all_reduce", group, (0, 1), 4)
+        assert monitor._survey(0).launched == 2
+
+
+def test_the_flight_recorder_is_written_on_nccl(tmp_path, monkeypatch):
+    """NCCL is a stand-in here."""
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
+    monkeypatch.setattr(
+        torch._C._distributed_c10d, "_dump_nccl_trace", lambda includeStackTraces: b"log", raising=False
+    )
+    dump_flight_recorder(parse([*TINY, "--flight-recorder-dump-path", str(tmp_path / "new")]), 3)
+    assert (tmp_path / "new" / "nccl_trace_rank_3").read_bytes() == b"log"
 
 
 def test_rank_lists_stay_short():

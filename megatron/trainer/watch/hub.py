@@ -16,7 +16,8 @@ UNWIND_S = 3.0  # for the other ranks to meet the same error by themselves
 
 
 def beat_period(timeout_s: float) -> float:
-    return min(timeout_s / 10, 3.0)
+    """Each beat costs the hub a message per rank, and a hang is noticed a few beats late."""
+    return min(timeout_s / 10, 5.0)
 
 
 def shout(text: str) -> None:

@@ -3,11 +3,11 @@
 import json
 import os
 import secrets
-import select
 import socket
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -24,12 +24,15 @@ Message = dict[str, Any]
 class Process:
     host: str
     pid: int
-    namespace: str  # containers can share a host name and still number their processes apart
+    namespace: str  # where the pid holds: nodes and containers can share a host name
 
     @staticmethod
     def this() -> "Process":
-        link = "/proc/self/ns/pid"
-        return Process(socket.gethostname(), os.getpid(), os.readlink(link) if os.path.exists(link) else "")
+        try:
+            namespace = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+        except OSError:
+            namespace = secrets.token_hex(8)  # unlike any other's, so nobody acts on this pid
+        return Process(socket.gethostname(), os.getpid(), namespace)
 
 
 class Line:
@@ -60,7 +63,7 @@ class Line:
     def greeting(self, token: str) -> Message | None:
         """The first message, if it comes from this job. It reads no further, and strangers' bytes do no harm."""
         text = b""
-        with suppress(OSError, ValueError, AttributeError):
+        with suppress(OSError, ValueError, AttributeError, RecursionError):
             while len(text) < 4096 and not text.endswith(b"\n") and (byte := self.socket.recv(1)):
                 text += byte
             message: Message = json.loads(text)
@@ -84,19 +87,23 @@ def gather_lines(store: dist.Store, place: Place, timeout_s: float) -> tuple[str
         store.set(KEY, json.dumps({"port": listener.getsockname()[1], "token": token}))
         deadline = time.monotonic() + timeout_s
         while len(lines) < place.world_size - 1:
-            if not select.select([listener], [], [], max(0, deadline - time.monotonic()))[0]:
+            listener.settimeout(max(0.001, deadline - time.monotonic()))
+            try:
+                line = Line(listener.accept()[0])
+            except TimeoutError:
                 missing = [rank for rank in range(1, place.world_size) if rank not in lines]
                 raise UserError(
                     f"{len(missing)} of {place.world_size} ranks did not start within {timeout_s:.0f} s, the first "
                     f"being rank {missing[0]}. Look at their nodes' logs, and check WORLD_SIZE and MASTER_ADDR."
-                )
-            line = Line(listener.accept()[0])
+                ) from None
             if hello := line.greeting(token):
                 lines[hello["rank"]] = line, Process(**hello["process"])
-                line.send(token=token, process=asdict(Process.this()))
             else:
                 line.socket.close()
     store.delete_key(KEY)
+    # Only now, since a rank that has been welcomed expects heartbeats.
+    for line, _ in lines.values():
+        line.send(token=token, process=asdict(Process.this()))
     return token, lines
 
 
@@ -104,11 +111,14 @@ def call_rank_0(store: dist.Store, place: Place, timeout_s: float) -> tuple[str,
     """On the other ranks. torchrun's store outlives a restart, so the address found there may be a stale one."""
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
-        if store.check([KEY]):
-            address = json.loads(store.get(KEY))
+        try:
+            address = json.loads(store.get(KEY)) if store.check([KEY]) else None
+        except dist.DistError:  # rank 0 has given up, and taken the store with it
+            break
+        if address:
             with suppress(OSError):
                 line = Line(socket.create_connection((place.master, address["port"]), PATIENCE_S))
-                line.socket.settimeout(timeout_s)  # rank 0 greets thousands of ranks one by one
+                line.socket.settimeout(timeout_s + PATIENCE_S)  # the welcome comes once every rank has called
                 line.send(token=address["token"], rank=place.rank, process=asdict(Process.this()))
                 if welcome := line.greeting(address["token"]):
                     line.socket.settimeout(PATIENCE_S)

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from types import FrameType
@@ -19,7 +19,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from domino.link import Link
+from domino.link import Event, Launch, Link
 from megatron.errors import UserError
 from megatron.trainer.place import Place
 from megatron.trainer.watch import Stopped, verdict
@@ -40,6 +40,7 @@ class Monitor:
         self.place, self.timeout_s, self.stack_signal = place, timeout_s, stack_signal
         self.iteration, self.phase, self.stage = 0, "start-up", 0
         self.link: Link | None = None
+        self.uneven_launches = 0
         self.after_hang: Callable[[], None] = lambda: None
         self.main = threading.get_ident()
         self.threads = [threading.Thread(target=self._report, name="monitor", daemon=True)]
@@ -63,6 +64,20 @@ class Monitor:
 
     def at(self, iteration: int, phase: str) -> None:
         self.iteration, self.phase = iteration, phase
+
+    def follow(self, link: Link, stage: int, uneven: Collection[str] = ()) -> None:
+        """`uneven` names this rank's groups that others of its stage lack. Their launches say nothing of who lags."""
+        self.link, self.stage = link, stage
+
+        def count(event: Event, launch: Launch | None) -> None:
+            if event == "launch" and launch and launch.group in uneven:
+                self.uneven_launches += 1
+
+        if uneven:
+            link.observers.append(count)
+
+    def _launched(self) -> int:
+        return self.link.launched - self.uneven_launches if self.link else 0
 
     def __enter__(self) -> Monitor:
         self.cleanup.enter_context(self.bell)
@@ -189,7 +204,7 @@ class Monitor:
             waiting = f"{calls[0]} on a host group" if calls else "the end of the job"
         else:
             waiting = None
-        return Status(self.iteration, self.phase, self.stage, self.link.launched if self.link else 0, waiting, idle_s)
+        return Status(self.iteration, self.phase, self.stage, self._launched(), waiting, idle_s)
 
     def _survey(self, idle_s: float) -> Status:
         """The status with stacks. For a main thread that has already failed, they show where it did."""

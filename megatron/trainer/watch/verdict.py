@@ -8,6 +8,7 @@ from megatron.trainer.watch.lines import Process
 
 MOST_NAMED = 8
 MOST_STACKS = 4
+TIMED_PHASES = ("connecting", "reading data", "training", "evaluation")
 ADVICE = "Check that host, or leave it out, and start the job again: it resumes from the last checkpoint in --load."
 DIED = "its process ended (killed, crashed, or out of host memory)"
 SILENT = "no heartbeat for {:g} s (a frozen process, host or network)"
@@ -21,7 +22,7 @@ class Status:
     iteration: int = 0
     phase: str = "start-up"
     stage: int = 0
-    launched: int = 0  # collectives so far; ranks of one pipeline stage launch equally many
+    launched: int = 0  # collectives so far, of those that all ranks of a pipeline stage launch
     waiting: str | None = None  # the collective that it is blocked in
     idle_s: float = 0.0  # since it last moved
     stacks: str = ""  # only when the hub asks
@@ -32,7 +33,7 @@ class Status:
         On a GPU the host runs ahead of its collectives and blocks at the step's synchronisation, so in a step any
         standstill counts.
         """
-        return self.idle_s > timeout_s and (self.waiting is not None or self.phase in ("training", "evaluation"))
+        return self.idle_s > timeout_s and (self.waiting is not None or self.phase in TIMED_PHASES)
 
 
 def laggards(statuses: Mapping[int, Status]) -> list[int]:
@@ -58,9 +59,9 @@ def rank_list(ranks: Iterable[int]) -> str:
     return ("rank " if sum(map(len, runs)) == 1 else "ranks ") + ", ".join(words[:MOST_NAMED]) + more
 
 
-def grouped(texts: Mapping[int, str]) -> list[tuple[str, str]]:
+def grouped(texts: Mapping[int, str], most: int | None) -> list[tuple[str, str]]:
     """(ranks, text) for each distinct text, the commonest first."""
-    common = Counter(texts.values()).most_common()
+    common = Counter(texts.values()).most_common(most)
     return [(rank_list(rank for rank in texts if texts[rank] == text), text) for text, _ in common]
 
 
@@ -69,12 +70,12 @@ def whereabouts(statuses: Mapping[int, Status]) -> list[str]:
         rank: f"iteration {s.iteration}, {s.phase}, " + (f"waiting in {s.waiting}" if s.waiting else "in no collective")
         for rank, s in statuses.items()
     }
-    return [f"  {ranks}: {text}" for ranks, text in grouped(places)[:MOST_NAMED]]
+    return [f"  {ranks}: {text}" for ranks, text in grouped(places, MOST_NAMED)]
 
 
 def stacks(statuses: Mapping[int, Status], most: int | None = MOST_STACKS) -> list[str]:
     texts = {rank: status.stacks for rank, status in statuses.items() if status.stacks}
-    return [f"Python stacks of {ranks}:\n{text}" for ranks, text in grouped(texts)[:most]]
+    return [f"Python stacks of {ranks}:\n{text}" for ranks, text in grouped(texts, most)]
 
 
 def stall_report(lost: Mapping[int, str], statuses: Mapping[int, Status], processes: Mapping[int, Process]) -> str:
@@ -88,7 +89,9 @@ def stall_report(lost: Mapping[int, str], statuses: Mapping[int, Status], proces
         lines += [*whereabouts(statuses), ADVICE]
     else:
         lines += ["The job stands still, yet every rank answers and none is behind the others.", *whereabouts(statuses)]
-        lines.append("Suspect a GPU or the network. If a step can take this long, raise --distributed-timeout-minutes.")
+        lines.append(
+            "Suspect a GPU, the network or the file system. If it is only slow, raise --distributed-timeout-minutes."
+        )
     culprits = {rank: status for rank, status in statuses.items() if rank in lost}
     others = {rank: status for rank, status in statuses.items() if rank not in lost}
     return "\n".join(lines + stacks(culprits) + stacks(others))
