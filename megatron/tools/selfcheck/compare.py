@@ -29,7 +29,8 @@ SMALL = """--num-layers 2 --hidden-size 24 --num-attention-heads 4 --kv-channels
 LLAMA = """--normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear
     --untie-embeddings-and-output-weights"""
 DOCUMENTS = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
-RATES = Rates(lr=0.01, decoupled_lr=0.02, weight_decay=0.1)
+LR, DECOUPLED_LR, WEIGHT_DECAY = 0.01, 0.02, 0.1
+RATES = Rates(lr=LR, decoupled_lr=DECOUPLED_LR, weight_decay=WEIGHT_DECAY)
 CPU = torch.device("cpu")
 # Some gradients are 0 but for rounding (the keys' bias without RoPE), so no tensor's scale is taken to be less
 # than this share of the largest one's.
@@ -156,7 +157,7 @@ def run_oracle(case: Case, device: torch.device = CPU) -> Outcome:
     loss, gradients = oracle.backward(batches(0))
     outcome = Outcome({"loss": loss}, {"gradient": whole(gradients)})
     for iteration in range(1, case.steps + 1):
-        for name, value in oracle.step(batches(iteration), RATES.lr, RATES.decoupled_lr, RATES.weight_decay).items():
+        for name, value in oracle.step(batches(iteration), LR, DECOUPLED_LR, WEIGHT_DECAY).items():
             outcome.numbers[f"{name} of step {iteration}"] = value
     if case.steps:
         outcome.numbers["validation loss"] = oracle.backward(batches(0))[0]

@@ -99,7 +99,7 @@ def check_hardware(report: Report, device: torch.device) -> None:
     labels = [[str(rank), host] for rank, host in enumerate(hosts)]
     report.say(table([["rank", "host", "TFLOP/s", ""], *_marked(report, labels, [speed / 1e12 for speed in speeds])]))
 
-    rows = []
+    rows: list[list[str]] = []
     for kind, groups in partitions(hosts).items():
         with report.running(f"bandwidth, {kind}"):
             speed, error = bandwidth(groups, device)

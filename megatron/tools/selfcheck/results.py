@@ -100,7 +100,8 @@ def check_layouts(report: Report, device: torch.device, wanted: str) -> None:
             mesh = Mesh(case_of(trial, world, "fp64", "seq", length).config, device)
             for precision in ("fp64", training_precision(device)):
                 cases = {split: case_of(trial, world, precision, split, length) for split in ("batch", "seq")}
-                expected, found = run_oracle(cases["seq"], device), {}
+                expected = run_oracle(cases["seq"], device)
+                found: dict[str, float] = {}
                 for split, case in cases.items():
                     own = errors(run_engine(case, mesh), expected)
                     found |= {f"the {what}, split by {split},": error for what, error in own.items()}
