@@ -54,7 +54,9 @@ def assert_flat(folder, least_steps):
 
 
 @pytest.mark.slow
-def test_soak(tmp_path):
+def test_soak(tmp_path, monkeypatch):
+    # PyTorch's ring of recent collectives is bounded, but takes hundreds of steps to fill, which looks like a leak.
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
     whole, broken, draw = tmp_path / "whole", tmp_path / "broken", random.Random(SEED)
     with job(whole, 4, *COMMON, *LAYOUTS[0], fault=partial(sample, whole)) as ranks:
         ranks.succeed(3000)
