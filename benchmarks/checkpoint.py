@@ -90,7 +90,7 @@ class Contest:
         self.samples: dict[tuple[str, str], list[Sample]] = defaultdict(list)
 
     def saver(self, background: bool) -> Saver:
-        return Saver(SaveFolder(self.folder, "benchmark", None, 0), self.peers, background)
+        return Saver(SaveFolder(self.folder, "benchmark", None, 0, "start"), self.peers, background)
 
     def save(self, saver: Saver, iteration: int = 1) -> None:
         description = Description(run_id="benchmark", flags={}, progress=None, counters={}, data=None, tokenizer={})

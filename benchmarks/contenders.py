@@ -89,6 +89,7 @@ def check(contender: Contender, config: Config) -> None:
         and not (
             model.hidden_dropout or model.attention_dropout or model.window or model.qk_layernorm or model.clip_qkv
         )
+        and (config.optimizer.optimizer == "adam" and not config.compute.compile and not config.compute.fp8_format)
         and not (config.moe.num_experts or config.compute.bf16 or config.compute.fp16 or config.compute.fp64)
     )
     sharded = contender.kind == "fsdp2"

@@ -107,7 +107,8 @@ class _Finish(torch.autograd.Function):
 
 def entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python prologue, which serves only `torch.func` and costs more than the call."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
 
 
 _start, _finish = entry(_Start), entry(_Finish)

@@ -15,7 +15,7 @@ from domino.link import Launch, Link
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
-_SUM = dist.AllreduceOptions()
+_SUM: Any = dist.AllreduceOptions()
 _SUM.reduceOp, _SUM.asyncOp = dist.ReduceOp.SUM, True
 
 

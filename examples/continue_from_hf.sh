@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Continues pretraining a Hugging Face model, then exports it to OUT/hf. Later flags win.
+# Continues pretraining a Hugging Face model, then exports it to OUT/hf_ITERATION. Later flags win.
 #
 #   examples/continue_from_hf.sh MODEL OUT --data-path corpus_text_document
 #
@@ -25,6 +25,10 @@ train \
     --log-interval 10 --log-throughput --eval-interval 500 --eval-iters 10 \
     "$@"
 
-if [[ " $* " != *" --dry-run "* && " $* " != *" --help "* && ${NODE_RANK:-0} == 0 ]]; then
-    megatron-convert-checkpoint --load "$out/checkpoints" --save "$out/hf" --to hf
+# A run that stopped early is exported too, so each export is named by its iteration.
+tracker=$out/checkpoints/latest_checkpointed_iteration.txt
+if [[ -f $tracker && ! " $* " =~ \ --(dry-run|help|compare-splits)\  && ${NODE_RANK:-0} == 0 ]]; then
+    iteration=$(<"$tracker")
+    [[ -d $out/hf_$iteration ]] ||
+        megatron-convert-checkpoint --load "$out/checkpoints" --ckpt-step "$iteration" --save "$out/hf_$iteration" --to hf
 fi

@@ -160,5 +160,5 @@ def test_data_is_prepared_and_a_hugging_face_model_is_continued_and_exported(ins
     words = [model, out, *RUN.split(), "--data-path", data, "--metrics-file", tmp_path / "metrics.jsonl"]
     installed.run(repository / "examples/continue_from_hf.sh", *words, GPUS_PER_NODE="2")
     assert_trained(tmp_path / "metrics.jsonl")
-    after = AutoModelForCausalLM.from_pretrained(out / "hf")
+    after = AutoModelForCausalLM.from_pretrained(*out.glob("hf_*"))
     assert 0 < (after.lm_head.weight.float() - before.lm_head.weight).abs().max() < 1e-3

@@ -12,6 +12,7 @@ removed. So a folder with such a name is whole, and the tracker, which is writte
 
 import re
 import shutil
+import uuid
 from itertools import count
 from pathlib import Path
 
@@ -68,8 +69,9 @@ def run_of(checkpoint: Path) -> str | None:
 class SaveFolder:
     """The changes that one rank makes to `--save` for a run."""
 
-    def __init__(self, root: str | Path, run_id: str, resumed: Path | None, iteration: int):
-        """`resumed` is the checkpoint that the run goes on from, at `iteration`."""
+    def __init__(self, root: str | Path, run_id: str, resumed: Path | None, iteration: int, start_id: str):
+        """`resumed` is the checkpoint that the run goes on from, at `iteration`. `start_id` is new at each start."""
+        self._start_id = start_id
         self.root, self.run_id, self.resumed, self.iteration = Path(root), run_id, resumed, iteration
 
     def holds(self, checkpoint: Path) -> bool:
@@ -85,14 +87,14 @@ class SaveFolder:
         elif present[-1] == self.root / name_of(self.iteration):  # a kill may have come before the tracker's turn
             write_durably(self.root / TRACKER, str(self.iteration).encode())
         for unfinished in [*self.root.glob("iter_*.partial"), *self.root.glob(f"{ROLLING}/iter_*.partial")]:
-            shutil.rmtree(unfinished)
+            self._remove(unfinished)
         probe = self.draft(self.iteration)
         probe.mkdir()
         probe.rmdir()
 
     def draft(self, iteration: int) -> Path:
-        """Where ranks write. The run id keeps two jobs that were given one folder from mixing their files."""
-        return self.root / f"{name_of(iteration)}.{self.run_id[:8]}.partial"
+        """Where ranks write. The start's id keeps two jobs that were given one folder from mixing their files."""
+        return self.root / f"{name_of(iteration)}.{self._start_id[:8]}.partial"
 
     def publish(self, whole: Path, iteration: int, lasting: bool, retain: int | None) -> Path:
         """Gives a durable checkpoint its name, and only then removes what it replaces."""
@@ -119,8 +121,16 @@ class SaveFolder:
             ]
         for path in stale:
             if run_of(path) == self.run_id:
-                shutil.rmtree(path.rename(path.with_name(path.name + ".partial")))
+                self._remove(path)
         return target
+
+    def _remove(self, path: Path) -> None:
+        """Renames first, so that no other job publishes half of it. What NFS holds open goes at a later start."""
+        path = path.rename(path.with_name(f"{path.name.partition('.')[0]}.{uuid.uuid4().hex[:8]}.partial"))
+        if path.is_symlink():
+            path.unlink()
+        else:
+            shutil.rmtree(path, ignore_errors=True)
 
     def _set_aside(self, later: list[Path], earlier: list[Path]) -> None:
         """After `--ckpt-step`, checkpoints past that step would be taken for this run's newest. They are kept."""

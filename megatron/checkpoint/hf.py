@@ -160,6 +160,10 @@ def _logical(theirs: dict[str, Stored], family: str, source: Source) -> dict[str
         stored = stored.transposed() if ".c_" in name else stored  # GPT-2's matrices are [in, out]
         rows = stored.shape[0] // len(ours)
         weights |= {logical: stored.rows(i * rows, rows) for i, logical in enumerate(ours)}
+    if (head := theirs.get("lm_head.weight")) and not torch.equal(head.read(), weights["embedding.weight"].read()):
+        raise UserError(
+            f"{source.path} has an lm_head.weight of its own. Set tie_word_embeddings to false in {CONFIG}."
+        )
     if extra := sorted(theirs.keys() - {"lm_head.weight"}):
         raise UserError(f"{source.path} holds the tensor {extra[0]}, which its {CONFIG} has no place for.")
     return weights

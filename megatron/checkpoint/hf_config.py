@@ -96,6 +96,8 @@ def _from_llama(config: dict[str, Any]) -> dict[str, Any]:
     if bias != (bool(config.get("mlp_bias")) and family == "llama"):
         raise Unsupported("attention_bias without mlp_bias" if bias else "mlp_bias without attention_bias")
     window = config.get("sliding_window") if family in ("mistral", "mixtral") else None
+    if window and "full_attention" in (config.get("layer_types") or ()):
+        raise Unsupported("a sliding window on some layers only (layer_types)")
     if family.startswith("qwen") and config.get("use_sliding_window") and config["sliding_window"]:
         kinds = config.get("layer_types") or []
         sliding = {kind == "sliding_attention" for kind in kinds}

@@ -124,6 +124,7 @@ def write_manifest(folder: Path, written: Sequence[Written], description: Descri
         "data": description.data,
         "flags": description.flags,
         "files": {rank.file: rank.size for rank in written},
+        "tokenizer_xxh3_64": {name: checksum(content) for name, content in description.tokenizer.items()},
         "pieces_xxh3_64": checksum(_canonical(index)),
     }
     manifest = json.loads(json.dumps(manifest))  # as a reader will see it: every key is a string
@@ -166,6 +167,11 @@ def _read_index(folder: Path, manifest: dict[str, Any]) -> Tensors:
             found = (folder / name).stat().st_size
         if found != size:
             raise Damaged(f"{folder / name} is damaged: it has {found} bytes, and was written with {size}.")
+    for name, wanted in manifest["tokenizer_xxh3_64"].items():
+        with reading(path := folder / tokenizer_files.FOLDER / name):
+            content = path.read_bytes()
+        if checksum(content) != wanted:
+            raise Damaged(f"{path} is damaged: its checksum does not match.")
     index = files.read_json(folder / INDEX)
     if checksum(_canonical(index)) != manifest["pieces_xxh3_64"]:
         raise Damaged(f"{folder / INDEX} is damaged: its checksum does not match.")

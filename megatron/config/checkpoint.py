@@ -72,6 +72,11 @@ class CheckpointConfig:
                 "--extend-vocab": self.extend_vocab,
             }
             found += [f"{name} needs --load or --pretrained-checkpoint." for name, on in needy.items() if on]
+        if self.ckpt_step is not None and self.load is not None and self.pretrained_checkpoint is not None:
+            found.append(
+                "--ckpt-step would pick from --pretrained-checkpoint at the first start and from --load at a restart. "
+                "Drop it, and name the iteration's own folder in --pretrained-checkpoint."
+            )
         if self.override_opt_param_scheduler and self.use_checkpoint_opt_param_scheduler:
             found.append("Pass only one of --override-opt-param-scheduler and --use-checkpoint-opt-param-scheduler.")
         return found

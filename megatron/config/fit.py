@@ -114,7 +114,8 @@ def _world_problems(config: Config) -> Iterator[str]:
         return
     dp, fsdp = data_parallel_size(config), config.parallel.fsdp_size
     if dp % ep:
-        yield f"--expert-model-parallel-size {ep} must divide the data-parallel size, which is {dp}."
+        folding = " Unlike in Megatron, EP cannot use TP or CP ranks." if tp * cp > 1 else ""
+        yield f"--expert-model-parallel-size {ep} must divide the data-parallel size, which is {dp}.{folding}"
     elif fsdp and config.parallel.zero_stage and (dp * cp // ep) % fsdp:
         fits = ", ".join(map(str, divisors(dp * cp // ep)))
         yield f"--fsdp-size {fsdp} must divide DP x CP / EP, which is {dp * cp // ep}: use one of {fits}."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megatron.config.fates import ForeignFlag
 from megatron.config.flag import option
@@ -44,7 +44,8 @@ def notices(config: "Config") -> Iterator[str]:
 
 
 def _flag_sentences(config: "Config") -> Iterator[str]:
-    formats = config.unused.own_formats()
+    fp8 = config.compute.fp8_format
+    formats = [(flag, extra) for flag, extra in config.unused.own_formats() if fp8 or "fp8" not in flag.option]
     ignored = [flag.option for flag, _ in config.unused.flags if flag not in dict(formats)]
     ignored += [f"{option(name)} ({why})" for name, why in _inert(config) if name in config.given]
     ignored += [f'"{key}" (DeepSpeed)' for key in config.unused.deepspeed_keys]
@@ -89,5 +90,15 @@ def _inert(config: "Config") -> Iterator[tuple[str, str]]:
         (not config.compute.fp16 or config.optimizer.loss_scale, "no dynamic loss scale", dynamic_scale),
         (config.optimizer.optimizer != "sgd", "not SGD", ["sgd_momentum"]),
         (config.optimizer.optimizer != "adam", "not Adam", ["adam_beta1", "adam_beta2", "adam_eps"]),
+        (config.schedule.lr_decay_style != "WSD", "not WSD", _named(config.schedule, "lr_wsd_")),
+        (not config.run.manual_gc, "no --manual-gc", ["manual_gc_interval", "no_manual_gc_eval"]),
+        (not config.run.exit_signal_handler, "no --exit-signal-handler", ["exit_signal"]),
+        (not config.logging.profile, "no --profile", _named(config.logging, "profile_")),
+        (not config.logging.wandb_project, "no --wandb-project", _named(config.logging, "wandb_")),
+        (model.position_embedding_type != "learned_absolute", "no learned positions", ["reset_position_ids"]),
     ]
     return ((name, why) for applies, why, names in cases if applies for name in names)
+
+
+def _named(section: Any, prefix: str) -> list[str]:
+    return [each.name for each in fields(section) if each.name.startswith(prefix)]

@@ -24,7 +24,7 @@ def seed_from(*counters: object) -> int:
 
 def initialise(shards: Sequence[tuple[Shard, Piece]], seed: int) -> None:
     with ThreadPoolExecutor(_THREADS) as threads:
-        list(threads.map(lambda both: _fill(*both, seed), shards))
+        list(threads.map(lambda both: _fill(both[0], both[1], seed), shards))
 
 
 def _fill(shard: Shard, piece: Piece, seed: int) -> None:

@@ -1,5 +1,6 @@
 """NCCL's options for each group, from `--nccl-communicator-config-path` and `--high-priority-stream-groups`."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,11 @@ def nccl_options(config: ParallelConfig) -> Callable[[str], Any]:
     """Gives a group's `pg_options` by its name: None where nothing was asked for, and on other back ends."""
     settings = _read(config.nccl_communicator_config_path) if config.nccl_communicator_config_path else {}
     for name in config.high_priority_stream_groups:
-        settings.setdefault(name, {})["is_high_priority_stream"] = True
+        settings.setdefault(name, dict(settings.get("default", {})))["is_high_priority_stream"] = True
+    known = {"default"}.union(*_MEGATRON_NAMES.values())
+    if (unknown := [str(name) for name in settings if name not in known]) and dist.get_rank() == 0:
+        names = ", ".join(sorted(known))
+        print(f"Ignored NCCL options for {', '.join(unknown)}: the groups here are {names}.", file=sys.stderr)
 
     def options(group: str) -> Any:
         names = (*_MEGATRON_NAMES[group.split("_")[0]], "default")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from megatron.checkpoint import Source, tokenizer_files
 from megatron.checkpoint.compare import differences
-from megatron.checkpoint.folder import ROLLING, SaveFolder, name_of
+from megatron.checkpoint.folder import ROLLING, SaveFolder, iteration_of, listed, name_of
 from megatron.checkpoint.native import Description
 from megatron.checkpoint.opening import naming_last_good
 from megatron.checkpoint.saver import Peers, Saver
@@ -74,21 +74,36 @@ class Checkpoints:
     def restore(self, engine: Engine) -> dict[str, Any] | None:
         """Loads what there is to load, and claims `--save`. Returns the progress last saved, if the run resumes."""
         source, flags = self._origin.source, self._flags
-        if source is None and flags.save is None:
+        if flags.load is None and flags.pretrained_checkpoint is None and flags.save is None:
             return None
         self._peers = peers = Peers(backend_timeout(self.config))
-        self.run_id = peers.together(lambda: None, lambda _: self.run_id)
-        if flags.save is not None:
+        seen = source and (source.run_id, (source.progress or {}).get("iteration"))
+        self.run_id, start_id = peers.together(lambda: seen, self._agree)
+        # A job that does not train leaves --save alone, since the training job may be writing there.
+        if flags.save is not None and not (self.config.run.skip_train or self.config.run.compare_splits):
             iteration = self.progress["iteration"] if self.progress else 0
-            folder = SaveFolder(flags.save, self.run_id, self._resumed.path if self._resumed else None, iteration)
+            folder = SaveFolder(
+                flags.save, self.run_id, self._resumed.path if self._resumed else None, iteration, start_id
+            )
             self._saver = Saver(folder, peers, flags.async_save, flags.save_retain_interval)
             self._tokenizer = tokenizer_files.collect(self.config.tokenizer) if peers.rank == 0 else {}
             if self._resumed and folder.holds(self._resumed.path):
                 self._latest = (iteration, self._resumed.path.resolve().parent.name != ROLLING)
+                if iteration_of(last := listed(folder.root)[-1]) > iteration:
+                    self.notices.append(f"warning: going back from {last.name}; the next save moves it to superseded/")
         if source is not None:
             peers.together(lambda: self._load(source, engine), lambda held: _check_all_used(source, held))
             engine.weights_changed()
         return self.progress
+
+    def _agree(self, seen: list[object]) -> tuple[str, str]:
+        """The ids of the run and of this start. Each rank listed the folder alone, and a stale mount can differ."""
+        if odd := [rank for rank, checkpoint in enumerate(seen) if checkpoint != seen[0]]:
+            raise UserError(
+                f"Rank {odd[0]} finds another checkpoint than rank 0. --load must be one folder that all nodes share; "
+                "if it is, that node's view of it is stale, so start again."
+            )
+        return self.run_id, uuid.uuid4().hex
 
     def _load(self, source: Source, engine: Engine) -> set[str]:
         """Returns the names of the weights that this rank holds."""

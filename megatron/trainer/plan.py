@@ -183,6 +183,15 @@ def _layouts(config: Config, gib: float) -> Iterator[str]:
     yield from _table(rows, ">>>>>><<>>>")
     names = (*fit.AXES, "zero_stage", "activation_sharding", "recompute_granularity")
     values = {name: getattr(found[0].config.parallel, name) for name in names}
+    shorthands: tuple[str, ...] = (
+        "sequence_parallel",
+        "spmd_2d_sharding",
+        "use_distributed_optimizer",
+        "use_torch_fsdp2",
+    )
+    shorthands += ("use_megatron_fsdp", "fsdp_size", "recompute_activations", "checkpoint_activations")
+    if replaced := [option(name) for name in (*shorthands, "recompute_granularity") if name in config.given]:
+        yield f"Drop {', '.join(replaced)} to use one of them."
     yield "The first is: " + " ".join(f"{option(name)} {value}" for name, value in values.items() if value is not None)
 
 

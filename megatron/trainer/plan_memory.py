@@ -27,7 +27,16 @@ class Memory:
 
 def memory(rank: RankPlan, *, gpu: bool = True) -> Memory:
     sizes, state = _Activations(rank, gpu), rank.state
-    return max((Memory(state, *moment) for moment in _moments(rank, sizes, gpu)), key=lambda each: each.peak)
+    activations, buffers = max(_moments(rank, sizes, gpu), key=sum)
+    return Memory(state, activations, buffers + _fp8_copies(rank))
+
+
+def _fp8_copies(rank: RankPlan) -> int:
+    """FP8 keeps each layer's weights quantised in two orders, a byte each, unless ZeRO 3 lets them go."""
+    if not rank.config.compute.fp8_format:
+        return 0
+    layers = {name: count for name, count in rank.units.items() if name.endswith("layer")}
+    return 2 * sum(n * each.whole for name, n in layers.items() for each in rank.holding.units[name] if each.stage < 3)
 
 
 def _moments(rank: RankPlan, sizes: "_Activations", gpu: bool) -> list[tuple[float, float]]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import fields
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from megatron.checkpoint import files, native, open_checkpoint
+from megatron.config.model import ModelConfig, MoEConfig
 from megatron.parallel.shards import Shard
 from tests.checkpoint.runs import assert_same, rows, tensors, train
 
@@ -82,3 +84,10 @@ def test_a_rank_reads_only_the_pieces_that_it_holds(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "read_tensor", lambda *args: sizes.append(args[2]) or read(*args))
     source.load({"weight": [Shard("w", (16, 10), (4, 0), torch.empty(4, 10))]})
     assert sizes == [(2, 10), (2, 10)]
+
+
+def test_a_new_model_flag_needs_a_new_format_version():
+    """An older release would drop the flag that it does not know, and load another model without a word."""
+    known = json.loads((FIXTURE / "iter_0000002/checkpoint.json").read_text())["flags"]
+    added = {field.name for section in (ModelConfig, MoEConfig) for field in fields(section)} - known.keys()
+    assert not added or native.FORMAT_VERSION > 1

@@ -146,6 +146,8 @@ def test_what_hugging_face_cannot_express_is_named(tmp_path, model, feature):
         ({"model_type": "gemma"}, "model_type 'gemma'"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
         ({"rms_norm_eps": float("nan")}, "nan in the place of --norm-epsilon"),
+        ({"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}, "on some layers only"),
+        ({"tie_word_embeddings": True}, "lm_head.weight of its own"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers '2'"),

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import threading
@@ -146,7 +147,10 @@ def saver_at(root, background=False, retain=None):
     source = open_checkpoint(str(root))
     iteration, peers = source.progress["iteration"] if source else 0, Peers(timedelta(seconds=60))
     run_id = peers.together(lambda: None, lambda _: source.run_id if source else uuid.uuid4().hex)
-    return Saver(SaveFolder(root, run_id, source and source.path, iteration), peers, background, retain), iteration
+    start_id = peers.together(lambda: None, lambda _: uuid.uuid4().hex)
+    return Saver(
+        SaveFolder(root, run_id, source and source.path, iteration, start_id), peers, background, retain
+    ), iteration
 
 
 def save(saver, values, iteration, lasting=True):
@@ -226,7 +230,7 @@ def snapshots_at_every_step(root):
         def call(*args, **kwargs):
             taken.append((shutil.copytree(root / "run", root / str(len(taken))), finished))
             target = os.readlink(f"/proc/self/fd/{args[0]}") if name == "fsync" else args[-1]
-            log.append((name, Path(target).name))
+            log.append((name, re.sub(r"\.[0-9a-f]{8}\.", ".", Path(target).name)))
             return real[name](*args, **kwargs)
 
         return call

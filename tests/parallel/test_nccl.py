@@ -14,14 +14,16 @@ def read(tmp_path, content, **flags):
     return nccl_options(ParallelConfig(nccl_communicator_config_path=str(path), **flags))
 
 
-def test_megatrons_group_names_reach_our_groups(tmp_path, monkeypatch):
+def test_megatrons_group_names_reach_our_groups(tmp_path, monkeypatch, capsys):
     def options(is_high_priority_stream):
         return SimpleNamespace(high=is_high_priority_stream, config=SimpleNamespace())
 
+    monkeypatch.setattr(dist, "get_rank", lambda: 0)
     monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
     monkeypatch.setattr(dist, "ProcessGroupNCCL", SimpleNamespace(Options=options), raising=False)
     content = b"\xef\xbb\xbftp:\r\n  max_ctas: 8\r\n\r\ndp:\r\n  min_ctas: 2\r\n"
-    of = read(tmp_path, content, high_priority_stream_groups=("tp",))
+    of = read(tmp_path, content, high_priority_stream_groups=("tp", "tpp"))
+    assert "Ignored NCCL options for tpp" in capsys.readouterr().err
     assert (of("tp").high, vars(of("tp").config)) == (True, {"max_ctas": 8})
     assert (of("dense_shards").high, vars(of("dense_shards").config)) == (False, {"min_ctas": 2})
     assert of("pp_0_to_1") is None
