@@ -202,7 +202,9 @@ class LoggingConfig:
     wandb_exp_name: str | None = flag(None, "Name of the run there.")
     wandb_entity: str | None = flag(None, "Its user or team.")
     wandb_save_dir: str | None = flag(None, "Its local files. Default: wandb under --save.")
-    overlap_trace: str | None = flag(None, "Write a Chrome trace of one step's compute and collectives, per slice.")
+    overlap_trace: str | None = flag(
+        None, "Write a Chrome trace of the first steps' compute and collectives, per slice."
+    )
     profile: bool = flag(False, "Mark a range of steps for Nsight Systems, or record it with --use-pytorch-profiler.")
     profile_step_start: int = flag(10, "Profile once this many iterations are done.", least=0)
     profile_step_end: int = flag(12, "Stop once this many are done.", least=1)
