@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -38,13 +39,17 @@ class Embedding(nn.Module):
         self.words = vocabulary_table(parts, "embedding")
         self.positions = None
         if model.position_embedding_type == "learned_absolute":
-            (piece,) = parts.whole("positions.weight", std=model.embedding_init_method_std or model.init_method_std)
+            # Cut by columns, the table joins the sum over the group, and its gradient needs no sum of its own.
+            shape, columns = parts.shapes["positions.weight"], parts.tp_share(model.hidden_size)
+            std = model.embedding_init_method_std or model.init_method_std
+            piece = Piece("positions.weight", shape, range(shape[0]), columns, std=std)
+            self._margins = columns.start, model.hidden_size - columns.stop
             self.positions = Table(piece, parts.mesh, parts.dtype)
 
     def forward(self, tokens: Tensor, context: Context) -> Step[Tensor]:
         x = self.words(tokens)
-        if self.positions is not None and self._parts.mesh.tp.rank == 0:  # the sum over the group adds it once
-            x = x + self.positions(context.tokens_of(context.shared.batch.position_ids))
+        if self.positions is not None:
+            x = x + F.pad(self.positions(context.tokens_of(context.shared.batch.position_ids)), self._margins)
         x = yield from context.residual.collect(x)
         return context.dropout(x.to(self._parts.stream_dtype), "embedding")
 

@@ -87,7 +87,7 @@ class Holding:
         model, hidden = self.config.model, self.config.model.hidden_size
         table = [(self.part(model.vocab_size), hidden, 1)]
         learned = model.position_embedding_type == "learned_absolute"
-        positions = [[(model.max_position_embeddings, hidden, 1)]] if learned else []
+        positions = [[(model.max_position_embeddings, self.part(hidden), 1)]] if learned else []
         output = [] if model.tied and self.layout.pp == 1 else [table]
         units: dict[str, list[tuple[WeightClass, list[Parameter]]]] = {
             "embedding": [("dense", [table, *positions])],
