@@ -63,7 +63,7 @@ class Attention(nn.Module):
             qkv = qkv.clamp(-limit, limit)
 
         if self._ulysses is None:
-            if parts.staggered:
+            if parts.pauses_between_products:
                 yield
             out = self._attend(qkv, context)
         else:

@@ -71,8 +71,8 @@ class GPT(nn.Module):
                 x = yield from (module.logits if logits and isinstance(module, Head) else module)(x, contexts[index])
                 if index == len(contexts) - 1:
                     tour.leave(unit, x)
-                if not parts.communicates:
-                    yield  # slices stay together, so that a unit's weights can be let go
+                if parts.pauses_between_units:
+                    yield
             return x
 
         def plain(units: range, xs: Sequence[Tensor]) -> list[Tensor]:

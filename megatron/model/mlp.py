@@ -27,7 +27,7 @@ class MLP(nn.Module):
         products = self._parts.kernels.products
         hidden = self.widen(x, products)
         del x
-        if self._parts.staggered:
+        if self._parts.pauses_between_products:
             yield
         return (yield from self.down(hidden, products, context.residual))
 

@@ -101,6 +101,6 @@ class MoE(nn.Module):
     def _run(self, rows: Tensor, counts: Sequence[int], ends: Tensor) -> Step[Tensor]:
         products = Grouped(counts, ends, self._parts.kernels.products)
         hidden = self.experts.widen(Operand(rows), products)
-        if self._parts.staggered:
+        if self._parts.pauses_between_products:
             yield
         return self.experts.down.product(hidden, products)

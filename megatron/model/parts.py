@@ -29,11 +29,15 @@ class Parts:
         self.selective = parallel.recompute_granularity == "selective"
 
         self.communicates = layout.tp * layout.cp * layout.ep > 1
-        # Where two yields have little compute between them (a gather and a scatter around a norm, two all-to-alls
-        # around attention, an all-reduce next to the experts' all-to-all), sublayers also yield between their two
-        # products, and each slice runs one turn behind the one before. That puts a product under every collective.
+        # Some layouts have two collectives with little compute between them: a gather and a scatter around a norm,
+        # two all-to-alls around attention, an all-reduce next to the experts' all-to-all. Then each slice runs a
+        # turn behind the one before, and pauses (yields with nothing in flight), so that a product lies under each.
         sharded = layout.tp > 1 and parallel.activation_sharding != "none"
         self.staggered = sharded or layout.cp > 1 or (layout.ep > 1 and layout.tp > 1)
+        # Ulysses alone pauses between layers: the MLP then hides the large all-to-all, and the QKV product the small.
+        # With no collectives, that pause keeps the slices together, so that ZeRO 3 can let a layer's weights go.
+        self.pauses_between_units = layout.tp * layout.ep == 1
+        self.pauses_between_products = self.staggered and not self.pauses_between_units
 
     def tp_share(self, size: int) -> range:
         return share(size, self.mesh.tp.size, self.mesh.tp.rank)
