@@ -125,9 +125,9 @@ def read_header(path: Path) -> dict[str, tuple[str, Shape, int]]:
         return {key: (r["dtype"], tuple(r["shape"]), 8 + length + r["data_offsets"][0]) for key, r in records.items()}
 
 
-def read_tensor(path: Path, offset: int, shape: Shape, dtype: torch.dtype) -> Tensor:
+def read_tensor(path: Path, offset: int, shape: Shape, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
     with reading(path), path.open("rb") as file:
-        out = torch.empty(shape, dtype=dtype)
+        out = torch.empty(shape, dtype=dtype) if into is None else into
         file.seek(offset)
         if file.readinto(bytes_of(out)) != out.nbytes:
             raise Damaged(f"{path} is cut short.")

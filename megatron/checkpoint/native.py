@@ -177,19 +177,18 @@ def _read_index(folder: Path, manifest: dict[str, Any]) -> Tensors:
         raise Damaged(f"{folder / INDEX} is damaged: its checksum does not match.")
     header = cache(files.read_header)  # a rank opens only the files that hold its pieces
 
-    def read(kind: str, name: str, dtype: torch.dtype, record: dict[str, Any]) -> Tensor:
+    def read(kind: str, name: str, dtype: torch.dtype, record: dict[str, Any], into: Tensor | None = None) -> Tensor:
         path, key = folder / record["file"], key_of(kind, name, record["start"])
         with reading(path):
-            values = files.read_tensor(path, header(path)[key][2], tuple(record["size"]), dtype)
+            values = files.read_tensor(path, header(path)[key][2], tuple(record["size"]), dtype, into)
         if checksum(files.bytes_of(values)) != record["xxh3_64"]:
             raise Damaged(f"{path} is damaged: the checksum of {key} does not match.")
         return values
 
     def stored(kind: str, name: str, tensor: dict[str, Any]) -> Stored:
         dtype = DTYPES[tensor["dtype"]]
-        pieces = [
-            Piece(tuple(r["start"]), tuple(r["size"]), partial(read, kind, name, dtype, r)) for r in tensor["pieces"]
-        ]
+        readers = [(record, partial(read, kind, name, dtype, record)) for record in tensor["pieces"]]
+        pieces = [Piece(tuple(r["start"]), tuple(r["size"]), reader, read_into=reader) for r, reader in readers]
         return Stored(tuple(tensor["shape"]), dtype, pieces)
 
     return {kind: {name: stored(kind, name, tensor) for name, tensor in named.items()} for kind, named in index.items()}

@@ -7,10 +7,12 @@ holds, and reads each blob that it needs once. So any format loads into any layo
 """
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,6 +35,7 @@ class Piece:
     size: Shape
     blob: Blob
     view: Callable[[Tensor], Tensor] = lambda blob: blob
+    read_into: Callable[[Tensor], object] | None = None  # reads the whole piece into a contiguous host tensor
 
     def then(self, start: Shape, size: Shape, step: Callable[[Tensor], Tensor]) -> "Piece":
         return Piece(start, size, self.blob, lambda blob: step(self.view(blob)))
@@ -105,6 +108,7 @@ def row_blocks(shape: Shape, dtype: torch.dtype, most_bytes: int) -> list[tuple[
 def fill(wanted: Iterable[tuple[Stored, Shard]]) -> None:
     """Copies into each shard its rectangle of the stored tensor, converting type and device."""
     copies: dict[Blob, list[tuple[Piece, tuple[slice, ...], Tensor]]] = defaultdict(list)
+    reads: list[Callable[[], object]] = []
     for stored, shard in wanted:
         covered = 0
         for piece in stored.pieces:
@@ -112,7 +116,11 @@ def fill(wanted: Iterable[tuple[Stored, Shard]]) -> None:
             high = [min(a + n, b + m) for a, n, b, m in zip(piece.start, piece.size, shard.start, shard.tensor.shape)]
             if all(a < b for a, b in zip(low, high)):
                 target = shard.tensor.detach()[_box(low, high, shard.start)]
-                copies[piece.blob].append((piece, _box(low, high, piece.start), target))
+                as_stored = target.shape == piece.size and target.dtype == stored.dtype
+                if piece.read_into and as_stored and target.is_cpu and target.is_contiguous():
+                    reads.append(partial(piece.read_into, target))  # no fresh pages, and no copy
+                else:
+                    copies[piece.blob].append((piece, _box(low, high, piece.start), target))
                 covered += target.numel()
         if covered != shard.tensor.numel():
             raise Damaged(f"The stored pieces of {shard.name} do not tile it.")
@@ -123,7 +131,7 @@ def fill(wanted: Iterable[tuple[Stored, Shard]]) -> None:
             target.copy_(piece.view(values)[box])
 
     with ThreadPoolExecutor(READERS) as pool:
-        list(pool.map(copy, copies))
+        list(pool.map(operator.call, [*reads, *(partial(copy, blob) for blob in copies)]))
 
 
 def _box(low: Sequence[int], high: Sequence[int], origin: Shape) -> tuple[slice, ...]:
