@@ -63,5 +63,5 @@ def _read(path: str) -> dict[str, dict[str, Any]]:
         for option, value in options.items():
             if not isinstance(value, _OPTIONS.get(option, ())):
                 known = ", ".join(f"{name} ({kind.__name__})" for name, kind in _OPTIONS.items())
-                raise UserError(f"{where}: {group} has '{option}: {value}'. The options are {known}.")
+                raise UserError(f"{where}: {group} has {option}: {value!r}. The options are {known}.")
     return settings
