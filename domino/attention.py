@@ -22,6 +22,7 @@ from torch.autograd.function import once_differentiable
 
 from domino.attention_choice import choose
 from domino.flash_kernels import Flash2, Flash3, FlashKernel
+from domino.node import entry
 from domino.sight import Band, Sight, Tile
 from domino.tile_kernels import Cpu, Cudnn, Efficient, Math, Scores, TileKernel, wide
 
@@ -75,11 +76,11 @@ def attend(
     elif name == "flash2" and len(keys) == 1 and not sight.has_documents:
         out = _JOINING[name].forward(q, blocks[0], blocks[1], sight, scores)[0]
     elif name in _JOINING:
-        out = _Joined.apply(_JOINING[name], sight, scores, q, *blocks)
+        out = _joined(_JOINING[name], sight, scores, q, *blocks)
     else:
         bounded = dropout or not sight.plain or name == "math"
         bands = sight.bands(lengths, (CPU_EDGE if q.is_cpu else GPU_EDGE) if bounded else None)
-        out = _Merged.apply(_MERGING[name], sight, bands, scores, q, *blocks)
+        out = _merged(_MERGING[name], sight, bands, scores, q, *blocks)
     return out if out.shape[3] == width else out[..., :width]
 
 
@@ -111,7 +112,7 @@ def _add(total: Tensor | None, like: Tensor, positions: slice, part: Tensor) -> 
 
 
 def _tile_scores(scores: Scores, sight: Sight, band: Band, tile: Tile, dtype: torch.dtype) -> Scores:
-    seed = hash((scores.seed, band.queries.start, tile.positions.start)) % 2**63
+    seed = hash((scores.seed, band.queries.start, tile.positions.start)) % 2**63 if scores.dropout else 0
     bias = sight.bias(band, tile, dtype) if tile.masked else None
     return Scores(scores.scale, scores.dropout, seed, tile.causal, bias)
 
@@ -160,7 +161,7 @@ class _Merged(torch.autograd.Function):
         grad, states = grad.contiguous(), iter(states)
         for band in bands:
             band_grad, band_q, band_out = (_part(x, band.queries) for x in (grad, q, out))
-            band_lse = lse[:, :, band.queries]
+            band_lse = lse if len(bands) == 1 else lse[:, :, band.queries]
             for tile in band.tiles:
                 j, tile_scores = tile.block, _tile_scores(scores, sight, band, tile, q.dtype)
                 k, v = _part(keys[j], tile.keys), _part(values[j], tile.keys)
@@ -208,3 +209,6 @@ class _Joined(torch.autograd.Function):
         k, v = _join(keys, sight), _join(values, sight)
         dq, dk, dv = kernel.backward(_pack(grad, sight), _pack(q, sight), k, v, (out, lse, state), sight, scores)
         return None, None, None, dq.reshape(q.shape), *_unjoin(dk, keys, sight), *_unjoin(dv, values, sight)
+
+
+_merged, _joined = entry(_Merged), entry(_Joined)

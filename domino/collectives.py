@@ -17,6 +17,7 @@ from torch import Tensor
 
 from domino.group import Group, Pending
 from domino.link import Link
+from domino.node import entry
 from domino.scheduler import Step
 
 
@@ -103,12 +104,6 @@ class _Finish(torch.autograd.Function):
         flight.link.resume(flight.place)
         flight.pending = flight.back(grad)
         return grad.new_empty(0), None
-
-
-def entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python prologue, which serves only `torch.func` and costs more than the call."""
-    base: Any = super(torch.autograd.Function, function)
-    return base.apply
 
 
 _start, _finish = entry(_Start), entry(_Finish)

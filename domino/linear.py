@@ -17,9 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from domino.collectives import entry
 from domino.group import Pending
 from domino.link import Link
+from domino.node import entry
 
 
 class Products:
@@ -40,7 +40,7 @@ class Products:
             into.add_(torch.mm(grad.t(), x))
 
     def bias_grad(self, grad: Tensor) -> Tensor:
-        return grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+        return grad.sum(0) if grad.dtype.itemsize >= 4 else grad.sum(0, dtype=torch.float32)
 
 
 PLAIN = Products()

@@ -69,8 +69,9 @@ class Link:
 
     def enter(self, unit: str) -> None:
         """Names the part of the model that the current slice has reached."""
-        self._units[self.slice] = unit
-        self.turn(self.slice)
+        index = self.place[0]
+        self._units[index] = unit
+        self.resume((index, unit), backward=False)
 
     def resume(self, place: Place, *, backward: bool = True) -> None:
         """An autograd node that was made at `place` runs."""
@@ -84,13 +85,15 @@ class Link:
         self.launched += 1
         self.unfinished += 1
         self.recent.append(launch)
-        self._tell("launch", launch)
+        if self.observers:
+            self._tell("launch", launch)
         return launch
 
     def wait(self, launch: Launch, work: Any, on_stream: bool) -> None:
         """Waits for `work`. NCCL stalls the stream and not the host, so there the stall is timed with events."""
         self.waiting = launch
-        self._tell("wait", launch)
+        if self.observers:
+            self._tell("wait", launch)
         if work is not None:
             if self.timed and on_stream:
                 before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -104,7 +107,8 @@ class Link:
                 self._host_seconds += time.perf_counter() - start
         self.waiting = None
         self.unfinished -= 1
-        self._tell("done", launch)
+        if self.observers:
+            self._tell("done", launch)
 
     def take_exposed_seconds(self) -> float:
         """Time spent waiting since the last call. On a GPU, call it after the stream has been synchronised."""

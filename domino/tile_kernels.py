@@ -40,7 +40,7 @@ class TileKernel(Protocol):
 
 def wide(tensor: Tensor) -> Tensor:
     """In fp32, or in float64 if it is already."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype.itemsize >= 4 else tensor.float()
 
 
 def seed_device(device: torch.device, scores: Scores) -> None:
@@ -114,8 +114,9 @@ class Cpu:
     """PyTorch's flash attention for CPUs: every floating type, a bias, no dropout."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Result:
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
-            *_swap(q, k, v), 0.0, scores.causal, attn_mask=scores.bias, scale=scores.scale
+        q, k, v = _swap(q, k, v)
+        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0.0, scores.causal, attn_mask=scores.bias, scale=scores.scale
         )
         return out.transpose(1, 2), lse, None
 

@@ -18,11 +18,11 @@ from megatron.model import vendors
 
 
 def layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-    return F.layer_norm(x, gain.shape, gain, bias, epsilon)
+    return torch.layer_norm(x, gain.shape, gain, bias, epsilon)
 
 
 def rms_norm(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-    return F.rms_norm(x, gain.shape, gain, epsilon)
+    return torch.rms_norm(x, gain.shape, gain, epsilon)
 
 
 def swiglu(x: Tensor) -> Tensor:
