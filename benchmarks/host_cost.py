@@ -6,7 +6,7 @@ On a GPU the host must issue a layer faster than the device runs it, and slices 
 negligible width has nothing else to pay for. This process is one rank of two, on a back end that moves no data, so
 our figures include launching and waiting for collectives, which the plain layer does not have; the row without
 communication leaves out the calls to torch.distributed. A layer's cost is the difference between a deep and a shallow
-model's CPU time, in which the embedding, the loss and the step's own work cancel.
+model's CPU time, in which the embedding and the loss cancel.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from benchmarks import job
 from benchmarks.peers.pytorch import Block
 from domino.tuner import Quartiles, speed, take_turns
 from megatron.errors import run_command
+from megatron.trainer.passes import Passes
 from megatron.trainer.tuning import Setting, Trials, table
 
 HIDDEN, HEADS, MLP, ROWS, LENGTH = 16, 4, 32, 2, 8
@@ -95,8 +96,10 @@ def plain_passes(layers: nn.Module) -> None:
 
 
 def our_passes(trials: Trials, setting: Setting) -> None:
+    """Like the plain layers, it leaves out what is done once a step: zeroing, summing and measuring gradients."""
+    engine = trials.engine
     with trials.under(setting):
-        trials.engine.backward(trials.batches, 1)
+        Passes(engine.parts, engine.model, engine.store, trials.batches, engine.split, iteration=1).run()
 
 
 def compare(name: str, extra: Sequence[str], rounds: int) -> list[list[str]]:
