@@ -31,8 +31,7 @@ class Attention(nn.Module):
         projections = [ColumnLinear(stack, model.qkv_bias, mesh, parts.dtype) for stack in stacks]
         self.qkv, self._affines = nn.ModuleList(projections), [projection.affine for projection in projections]
         self.q_norm, self.k_norm = (Norm(parts, f"{name}.{part}_norm") if model.qk_layernorm else None for part in "qk")
-        chunks = parts.config.parallel.weight_split_count
-        self.out = RowLinear([parts.inputs(f"{name}.out", rows)], model.bias, mesh, parts.dtype, chunks)
+        self.out = RowLinear([parts.inputs(f"{name}.out", rows)], model.bias, mesh, parts.dtype)
 
         self._projected = len(heads) + 2 * len(kv_heads_of(heads, per_kv))
         self._ulysses = Ulysses(mesh.cp, heads, per_kv, width, mesh.device) if mesh.cp.size > 1 else None
@@ -70,14 +69,14 @@ class Attention(nn.Module):
             qkv = yield from self._ulysses.to_heads(qkv.view(len(qkv), self._projected, width), context.token_counts)
             out = yield from self._ulysses.to_tokens(self._attend(qkv, context), context.token_counts)
         del qkv
-        return (yield from self.out(Operand(out), parts.kernels.products, context.residual))
+        return (yield from self.out(Operand(out), parts.kernels.products, context.residual, parts.chunks))
 
     def _attend(self, qkv: Tensor, context: Context) -> Tensor:
         """Takes each token's query, key and value heads, and returns [tokens, query heads x width]."""
         parts, model, heads, kv_heads = self._parts, self._parts.model, self._heads, self._kv_heads
         rows, length = context.piece.shape
         qkv = qkv.view(rows, length, heads + 2 * kv_heads, model.head_width)
-        q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
+        q, k, v = qkv.split_with_sizes([heads, kv_heads, kv_heads], 2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if context.rope is not None:

@@ -23,7 +23,7 @@ class Block(nn.Module):
         if parts.config.moe.has_experts(layer):
             self.mlp = MoE(parts, layer)
         else:
-            self.mlp = MLP(parts, [f"{name}.mlp"], parts.config.parallel.weight_split_count)
+            self.mlp = MLP(parts, [f"{name}.mlp"], parts.closing_chunks(layer))
 
     def forward(self, x: Tensor, context: Context) -> Step[Tensor]:
         x = yield from self._add(x, self.attention_norm, self.attention, "attention", context)

@@ -12,27 +12,29 @@ from megatron.parallel.layers import ColumnLinear, RowLinear
 
 
 class MLP(nn.Module):
-    def __init__(self, parts: Parts, names: Sequence[str], chunks: int = 1) -> None:
+    def __init__(self, parts: Parts, names: Sequence[str], closing_chunks: int = 1) -> None:
         super().__init__()
-        self._parts = parts
+        self._parts, self._closing_chunks = parts, closing_chunks
         model, mesh = parts.model, parts.mesh
         own = parts.tp_share(parts.shapes[f"{names[0]}.up.weight"][0])
         first = ("gate", "up") if model.swiglu else ("up",)
         pieces = [parts.outputs(f"{name}.{part}", own) for name in names for part in first]
         self.up = ColumnLinear(pieces, model.bias, mesh, parts.dtype)
+        self._affines = [self.up.affine]
         pieces = [parts.inputs(f"{name}.down", own) for name in names]
-        self.down = RowLinear(pieces, model.bias, mesh, parts.dtype, chunks)
+        self.down = RowLinear(pieces, model.bias, mesh, parts.dtype)
 
     def forward(self, x: Operand, context: Context) -> Step[Tensor]:
-        products = self._parts.kernels.products
-        hidden = self.widen(x, products)
+        parts, piece = self._parts, context.piece
+        hidden = self.widen(x, parts.kernels.products)
         del x
-        if self._parts.pauses_between_products:
+        if parts.pauses_between_products:
             yield
-        return (yield from self.down(hidden, products, context.residual))
+        chunks = self._closing_chunks if 0 < piece.index == piece.count - 1 else parts.chunks
+        return (yield from self.down(hidden, parts.kernels.products, context.residual, chunks))
 
     def widen(self, x: Operand, products: Products) -> Operand:
         parts = self._parts
-        (hidden,) = linears(x, [self.up.affine], parts.mesh.link, products)
+        (hidden,) = linears(x, self._affines, parts.mesh.link, products)
         activation = parts.kernels.activation
         return Operand(hidden, activation) if parts.selective else Operand(activation(hidden))

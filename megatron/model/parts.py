@@ -15,6 +15,8 @@ from megatron.model.shapes import logical_shapes
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shards import Piece, ShardedModule
 
+CLOSING_CHUNKS = 4
+
 
 class Parts:
     def __init__(self, config: Config, mesh: Mesh) -> None:
@@ -38,6 +40,21 @@ class Parts:
         # With no collectives, that pause keeps the slices together, so that ZeRO 3 can let a layer's weights go.
         self.pauses_between_units = layout.tp * layout.ep == 1
         self.pauses_between_products = self.staggered and not self.pauses_between_units
+
+        self.chunks = parallel.weight_split_count if layout.tp > 1 else 1  # of a row-parallel product
+
+    def closing_chunks(self, layer: int) -> int:
+        """The chunks of the last slice's last product in this layer.
+
+        At the end of a stage, the other slices have no layer left with which to hide that product's collective, nor
+        its transpose, which opens backward. In chunks, the product hides most of its own.
+        """
+        config, model, layout = self.config, self.model, self.mesh.layout
+        closes = any(layer == layers.stop - 1 for layers in layout.stage_layers())
+        head_hides = layer == model.num_layers - 1 and model.vocab_size >= model.mlp_width
+        # `hidden` has cut the columns already, and FP8 would quantise the weight a second time.
+        can_cut = layout.tp > 1 and config.parallel.activation_sharding != "hidden" and not config.compute.fp8_format
+        return max(self.chunks, CLOSING_CHUNKS if closes and can_cut and not head_hides else 1)
 
     def tp_share(self, size: int) -> range:
         return share(size, self.mesh.tp.size, self.mesh.tp.rank)
@@ -66,10 +83,10 @@ class Norm(ShardedModule):
         self.weight = self.declare(gain, parts.dtype, device)
         has_bias = f"{name}.bias" in parts.shapes
         self.bias = self.declare(parts.whole(f"{name}.bias"), parts.dtype, device) if has_bias else None
+        self._affine: tuple[Tensor, Tensor | None] = self.weight, self.bias  # a module's own look-up is slow
 
     def forward(self, x: Tensor) -> Tensor:
-        gain: Tensor = self.weight
-        bias: Tensor | None = self.bias
+        gain, bias = self._affine
         dtype = gain.dtype
         if x.dtype != dtype:  # an fp32 residual stream
             gain, bias = gain.to(x.dtype), None if bias is None else bias.to(x.dtype)

@@ -35,7 +35,7 @@ class RowLinear(ShardedModule):
     The first rank adds the bias, inside its product. It alone gets the bias's gradient, which the group then sums.
     """
 
-    def __init__(self, pieces: Sequence[Piece], bias: bool, mesh: Mesh, dtype: torch.dtype, chunks: int = 1) -> None:
+    def __init__(self, pieces: Sequence[Piece], bias: bool, mesh: Mesh, dtype: torch.dtype) -> None:
         super().__init__()
         self.link = mesh.link
         self.weight = self.declare(pieces, dtype, mesh.device)
@@ -43,23 +43,22 @@ class RowLinear(ShardedModule):
             self.declare([_bias_of(piece, (mesh.tp,)) for piece in pieces], dtype, mesh.device) if bias else None
         )
         self.affine = Affine(self.weight, self.bias if mesh.tp.rank == 0 else None)
-        parts = cut(len(pieces[0].rows), chunks) if chunks > 1 and mesh.tp.size > 1 else []
-        self._chunks = [self.affine._replace(rows=slice(part.start, part.stop)) for part in parts if part]
 
     def product(self, x: Operand, products: Products) -> Tensor:
         return linears(x, [self.affine], self.link, products)[0]
 
-    def forward(self, x: Operand, products: Products, residual: Residual) -> Step[Tensor]:
+    def forward(self, x: Operand, products: Products, residual: Residual, chunks: int) -> Step[Tensor]:
         """The product, summed over the group. A chunk's collective starts while the next chunk is multiplied."""
-        if not self._chunks:
+        if chunks == 1:
             return residual.collect(self.product(x, products))
-        return self._chunked(x, products, residual)
+        return self._chunked(x, products, residual, chunks)
 
-    def _chunked(self, x: Operand, products: Products, residual: Residual) -> Step[Tensor]:
-        def chunk(affine: Affine) -> Step[Tensor]:
+    def _chunked(self, x: Operand, products: Products, residual: Residual, chunks: int) -> Step[Tensor]:
+        def chunk(rows: range) -> Step[Tensor]:
+            affine = self.affine._replace(rows=slice(rows.start, rows.stop))
             return (yield from residual.collect(linears(x, [affine], self.link, products)[0]))
 
-        return torch.cat((yield from together([chunk(affine) for affine in self._chunks])), 1)
+        return torch.cat((yield from together([chunk(rows) for rows in cut(len(self.weight), chunks) if rows])), 1)
 
 
 class Table(ShardedModule):

@@ -9,6 +9,7 @@ from tests.parallel.events import record_step
 from tests.parallel.exact import BOTH_SPLITS, CP, EP, PP, SPLITS, TP, heads
 
 LAYERS = ("layers.0", "layers.1", "layers.2")
+WIDE_MLP = "--ffn-hidden-size 70"  # wider than the vocabulary
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 
 
@@ -46,6 +47,27 @@ def test_slices_are_told_apart_by_their_sizes_too(pool):
     for flight in of_layers(flights(pool, 2, f"{TP} 2 {SPLITS['seq2']}")[0]):
         other = (18, 21)[flight.launch.slice]
         assert any(other in product.sizes for product in flight.under), flight.launch
+
+
+@pytest.mark.parametrize("split", BOTH_SPLITS)
+@pytest.mark.parametrize(
+    ("world", "flags", "closing"),
+    [
+        (2, "", []),
+        (2, WIDE_MLP, ["layers.2"]),
+        (2, f"{WIDE_MLP} --sequence-parallel", ["layers.2"]),
+        (4, f"{PP} 2", ["layers.1"]),
+    ],
+)
+def test_a_last_product_that_no_head_hides_overlaps_its_own_collective(pool, world, flags, closing, split):
+    """Rank 0's last slice, in 4 chunks of the 24 columns. In each pass, a chunk's product hides all but one."""
+    rank = flights(pool, world, f"{TP} 2 {flags} {BOTH_SPLITS[split]}")[0]
+    last_slice = [flight for flight in of_layers(rank) if flight.launch.slice == 1]
+    whole = max(flight.launch.bytes for flight in last_slice)
+    chunks = [flight for flight in last_slice if flight.launch.bytes == whole // 4]
+    assert [flight.launch.unit for flight in chunks] == closing * 8
+    hidden = [any(24 // 4 in product.sizes for product in flight.under) for flight in chunks]
+    assert hidden == [True, True, True, False, False, True, True, True] * len(closing)
 
 
 def test_without_slices_nothing_hides_the_forward_collectives(pool):

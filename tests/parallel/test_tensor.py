@@ -52,6 +52,8 @@ OPTIONS = [
     "--adam-beta1 0.8 --adam-beta2 0.9 --adam-eps 1e-5 --clip-grad 0.1",
     "--skip-grad-norm 1e-3",
     "--weight-split-count 5",
+    "--ffn-hidden-size 70",  # wider than the vocabulary, so the last product goes in chunks
+    "--ffn-hidden-size 70 --hidden-size 22 --sequence-parallel --recompute-granularity selective",
     "--logits-chunk-size 100",
 ]
 
