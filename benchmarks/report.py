@@ -5,7 +5,6 @@ python -m benchmarks.report results.json --plot sweep.png
 
 import argparse
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,6 +26,13 @@ def on_link(results: dict, link: str, peer: bool) -> list[str]:
 def links(results: dict) -> list[str]:
     """The real links that were used, slowest first."""
     return sorted({entry["link"] for entry in results["contenders"].values()} - {"off"}, key=float)
+
+
+def unsplit_wins(results: dict, link: str) -> bool:
+    """Whether splits ran on this link, and none of them beat the unsplit step of its own round, in the median."""
+    steps, ours = [timings["step_s"] for timings in results["rounds"]], on_link(results, link, peer=False)
+    unsplit = [name for name in ours if results["contenders"][name]["label"] == "none"]
+    return 0 < len(unsplit) < len(ours) and fastest(steps, unsplit + ours) in unsplit
 
 
 def summary(results: dict) -> str:
@@ -98,10 +104,9 @@ def plot_sweep(results: dict, path: Path) -> None:
             elinewidth=0.8,
             label="unsplit" if label == "none" else label,
         )
-    sliced = [curve for label, curve in curves.items() if label not in peers and label != "none"]
     shade = "slicing does not pay"
-    for x, unsplit in curves.get("none", {}).items():
-        if unsplit.median >= max((curve[x].median for curve in sliced if x in curve), default=math.inf):
+    for x, link in enumerate(used):
+        if unsplit_wins(results, link):
             axes.axvspan(x - 0.5, x + 0.5, color="0.92", zorder=0, linewidth=0, label=shade)
             shade = "_"  # one entry in the legend
     rate = Quartiles.of(timings["reference_mbit"] or 0 for timings in results["rounds"]).median

@@ -90,6 +90,9 @@ def test_the_report_gives_medians_of_each_rounds_ratios(tmp_path, capsys):
     assert "batch@1 is 1.50 (1.25 to 1.75) times as fast as megatron@1" in printed
     assert "auto chose none@1; the best fixed choice was batch@1. Its median is within" in printed
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+    assert not report.unsplit_wins(results, "1")
+    results["rounds"][1]["step_s"]["batch@1"] = 3.1  # now it loses two rounds of three
+    assert report.unsplit_wins(results, "1")
 
 
 def skips_with_communication_off(layouts):
