@@ -20,7 +20,6 @@ class MLP(nn.Module):
         first = ("gate", "up") if model.swiglu else ("up",)
         pieces = [parts.outputs(f"{name}.{part}", own) for name in names for part in first]
         self.up = ColumnLinear(pieces, model.bias, mesh, parts.dtype)
-        self._affines = [self.up.affine]
         pieces = [parts.inputs(f"{name}.down", own) for name in names]
         self.down = RowLinear(pieces, model.bias, mesh, parts.dtype)
 
@@ -35,6 +34,6 @@ class MLP(nn.Module):
 
     def widen(self, x: Operand, products: Products) -> Operand:
         parts = self._parts
-        (hidden,) = linears(x, self._affines, parts.mesh.link, products)
+        (hidden,) = linears(x, [self.up.affine], parts.mesh.link, products)
         activation = parts.kernels.activation
         return Operand(hidden, activation) if parts.selective else Operand(activation(hidden))

@@ -52,8 +52,9 @@ class Parts:
         config, model, layout = self.config, self.model, self.mesh.layout
         closes = any(layer == layers.stop - 1 for layers in layout.stage_layers())
         head_hides = layer == model.num_layers - 1 and model.vocab_size >= model.mlp_width
-        # `hidden` has cut the columns already, and FP8 would quantise the weight a second time.
-        can_cut = layout.tp > 1 and config.parallel.activation_sharding != "hidden" and not config.compute.fp8_format
+        # FP8 would quantise the weight a second time, and selective recompute would run the activation for each chunk.
+        repeats_work = config.compute.fp8_format or self.selective
+        can_cut = layout.tp > 1 and config.parallel.activation_sharding != "hidden" and not repeats_work
         return max(self.chunks, CLOSING_CHUNKS if closes and can_cut and not head_hides else 1)
 
     def tp_share(self, size: int) -> range:
@@ -83,10 +84,10 @@ class Norm(ShardedModule):
         self.weight = self.declare(gain, parts.dtype, device)
         has_bias = f"{name}.bias" in parts.shapes
         self.bias = self.declare(parts.whole(f"{name}.bias"), parts.dtype, device) if has_bias else None
-        self._affine: tuple[Tensor, Tensor | None] = self.weight, self.bias  # a module's own look-up is slow
 
     def forward(self, x: Tensor) -> Tensor:
-        gain, bias = self._affine
+        gain: Tensor = self.weight
+        bias: Tensor | None = self.bias
         dtype = gain.dtype
         if x.dtype != dtype:  # an fp32 residual stream
             gain, bias = gain.to(x.dtype), None if bias is None else bias.to(x.dtype)

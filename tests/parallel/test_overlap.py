@@ -56,6 +56,7 @@ def test_slices_are_told_apart_by_their_sizes_too(pool):
         (2, "", []),
         (2, WIDE_MLP, ["layers.2"]),
         (2, f"{WIDE_MLP} --sequence-parallel", ["layers.2"]),
+        (2, f"{WIDE_MLP} --recompute-granularity selective", []),
         (4, f"{PP} 2", ["layers.1"]),
     ],
 )

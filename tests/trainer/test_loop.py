@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from megatron.errors import UserError
+from megatron.model.block import Block
 from megatron.trainer.engine import Engine, Recipe
 from megatron.trainer.main import main, train
 from tests.trainer.jobs import TINY, curve, flags, rows
@@ -232,3 +233,15 @@ def test_own_datasets_and_recipe(tmp_path):
     recipe = Recipe(loss=lambda losses, normalisers, labels: 0 * losses + labels)
     train(argv, recipe=recipe, datasets=([torch.full((9,), 7)] * 24, None, None))
     assert [row["loss"] for row in rows(tmp_path)] == [7, 7, 7]
+
+
+def test_a_block_may_change_its_norms(tmp_path):
+    class Tied(Block):
+        def __init__(self, parts, layer):
+            super().__init__(parts, layer)
+            self.mlp_norm.weight = self.attention_norm.weight
+
+    for block in (Block, Tied):
+        train(flags(tmp_path / block.__name__, "--train-iters", 3), recipe=Recipe(block=block))
+    plain, tied = ([row["loss"] for row in rows(tmp_path / name)] for name in ("Block", "Tied"))
+    assert plain[0] == tied[0] and plain[-1] != tied[-1]
