@@ -54,10 +54,10 @@ class Job:
     params_held: int
 
     def next_batches(self) -> list[Batch]:
-        """This rank's micro-batches of the coming iteration. The position does not move."""
+        """This rank's micro-batches of the coming iteration, or of the first if none is left. The position stays."""
         if self.data.train is None:
             raise UserError("This job has no training steps to time. Drop --skip-train, or raise --train-iters.")
-        consumed = self.progress.consumed_train_samples
+        consumed = self.progress.consumed_train_samples if self.progress.iteration < self.last_iteration else 0
         return self.data.train.take(consumed, self.timetable.batch_size(consumed))
 
     def save(self, lasting: bool) -> None:

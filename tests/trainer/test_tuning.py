@@ -131,6 +131,13 @@ def test_compare_splits_prints_a_table_and_writes_nothing(ranks, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_compare_splits_takes_a_finished_runs_command(ranks, tmp_path):
+    argv = flags(tmp_path, *TP2, *SMALLER, "--train-iters", 3)
+    ranks.run(printed, argv)
+    assert "Recommended: --input-split-dim seq" in ranks.run(compare, argv)[0]
+    assert len(rows(tmp_path)) == 3
+
+
 def test_compare_splits_tries_thread_block_limits_on_groups_of_their_own(ranks):
     assert "max_ctas: 8 for tp" in ranks.run(compare, [*TINY, *TP2, *SMALLER], (4, 8))[0]
 
