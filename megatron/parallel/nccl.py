@@ -61,7 +61,9 @@ def _read(path: str) -> dict[str, dict[str, Any]]:
         raise UserError(f"{where} must map group names to options, as in 'tp: {{max_ctas: 8}}'.")
     for group, options in settings.items():
         for option, value in options.items():
-            if not isinstance(value, _OPTIONS.get(option, ())):
+            if type(value) is not _OPTIONS.get(option):
                 known = ", ".join(f"{name} ({kind.__name__})" for name, kind in _OPTIONS.items())
                 raise UserError(f"{where}: {group} has {option}: {value!r}. The options are {known}.")
+            if isinstance(value, int) and value < 0:
+                raise UserError(f"{where}: {group} has {option}: {value}. Leave it out for NCCL's default.")
     return settings

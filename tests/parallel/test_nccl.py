@@ -36,6 +36,8 @@ def test_megatrons_group_names_reach_our_groups(tmp_path, monkeypatch, capsys):
         (b"- tp", "must map group names"),
         (b"tp: {max_cta: 8}", "max_ctas"),
         (b"tp: {max_ctas: many}", "max_ctas: 'many'"),
+        (b"tp: {max_ctas: true}", "max_ctas: True"),
+        (b"tp: {max_ctas: -1}", "max_ctas: -1"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
