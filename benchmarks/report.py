@@ -104,7 +104,7 @@ def plot_sweep(results: dict, path: Path) -> None:
             elinewidth=0.8,
             label="unsplit" if label == "none" else label,
         )
-    shade = "slicing does not pay"
+    shade = "no clear gain\nfrom slicing"
     for x, link in enumerate(used):
         if unsplit_wins(results, link):
             axes.axvspan(x - 0.5, x + 0.5, color="0.92", zorder=0, linewidth=0, label=shade)
