@@ -65,7 +65,7 @@ def arguments() -> argparse.ArgumentParser:
 
 
 def heading(contest: Contest, argv: Sequence[str]) -> dict[str, Any]:
-    """What was measured, and on what. Parameters are counted to show that all contenders hold the same model."""
+    """What was measured, and on what. Parameters are counted so that the contenders' models can be compared."""
     model, layout = contest.config.model, contest.mesh.layout
     axes = [f"{axis.upper()} {size}" for axis in ("tp", "cp", "dp", "pp", "ep") if (size := getattr(layout, axis)) > 1]
     bubble = layout.pp - 1

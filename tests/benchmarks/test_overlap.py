@@ -21,6 +21,7 @@ from tests.ranks import run_ranks
 ROOT = Path(__file__).parents[2]
 TOY = "--num-layers 2 --hidden-size 256 --seq-length 256 --rounds 1"
 ALONE = "--tensor-model-parallel-size 1"
+HALF_THE_POSITIONS = 256 * 256 // 2  # at TP 2 we cut the toy's table of learned positions, and the peers keep it whole
 
 
 def test_contenders_are_timed_once_each_with_the_bound_first():
@@ -149,19 +150,20 @@ def test_the_reference_link_replays_the_layers_collectives(tmp_path, flags, coll
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "copies"),
     [
-        "--contenders dtensor",
-        f"{ALONE} --zero-stage 3 --links 1 --contenders none fsdp2",
+        ("--contenders dtensor", HALF_THE_POSITIONS),
+        (f"{ALONE} --zero-stage 3 --links 1 --contenders none fsdp2", 0),
         pytest.param(
             "--contenders megatron deepspeed deepspeed-intra",
+            HALF_THE_POSITIONS,
             marks=pytest.mark.skipif(not PEERS_PYTHON.exists(), reason="run benchmarks/peers/install.sh first"),
         ),
     ],
 )
-def test_peers_hold_the_same_parameters_as_we_do(tmp_path, flags):
+def test_peers_hold_the_same_parameters_as_we_do(tmp_path, flags, copies):
     results, _ = results_of(tmp_path, flags)
-    assert {peer["params_held"] for peer in results["peers"].values()} == {results["params_held"]}
+    assert {peer["params_held"] for peer in results["peers"].values()} == {results["params_held"] + copies}
 
 
 @pytest.mark.slow
