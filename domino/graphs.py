@@ -75,9 +75,10 @@ class Recorder:
     def _end(self, graph: Any) -> None:
         try:
             graph.capture_end()
-        except RuntimeError:
+        except RuntimeError as error:
             # Some releases raise before they have told the allocator and the generator that the capture is over.
-            private.leave_graph_pool(self._device, self._pool)
+            private.leave_graph_pool(self._device, self._pool, error)
             with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
                 torch.zeros(1, device=self._device)
+            graph.reset()  # the error's traceback keeps the graph alive, and with it the pool
             raise

@@ -40,11 +40,18 @@ def base(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 
 
-def leave_graph_pool(device: torch.device, pool: Any) -> None:
-    """Tells the allocator that a failed capture is over, unless this release has done so."""
-    with suppress(RuntimeError):
+def leave_graph_pool(device: torch.device, pool: Any, error: RuntimeError) -> None:
+    """Does for the allocator what PyTorch leaves undone when `capture_end` has raised `error`.
+
+    Before 2.14, `CUDAGraph.reset` gives the pool back only if CUDA accepted the capture. Giving it back twice would
+    abort the process, so this does nothing for a graph that failed later, while it was being instantiated.
+    """
+    capture_was_refused = "captur" in str(error).partition("\n")[0]  # CUDA's errors say "capture" or "capturing"
+    if torch.__version__ >= "2.14.0.dev0" or not capture_was_refused:
+        return
+    with suppress(RuntimeError):  # 2.13 has already stopped routing allocations to the pool, and 2.11 has not
         _C._cuda_endAllocateToPool(device.index, pool)
-        _C._cuda_releasePool(device.index, pool)
+    _C._cuda_releasePool(device.index, pool)
 
 
 def nccl_trace() -> bytes:

@@ -41,6 +41,7 @@ class Kernels:
     join_latent: Callable[[Tensor, Tensor, Tensor, Heads], tuple[Tensor, ...]] = reference.join_latent
     summarise: Callable[[Tensor, Tensor, Tensor | None], Tensor] = reference.summarise
     experts: ExpertKernels = ExpertKernels()
+    experts_read_device: bool = True  # `experts` read their row counts on the host, so no CUDA graph can hold them
     weighted: Callable[[Callable[..., Tensor], Tensor, Tensor], Tensor] = expert_reference.weighted
     joins_spans: bool = False  # `adamw` launches once a span, so neighbouring weights should share one
     notices: tuple[str, ...] = ()  # start-up lines
@@ -133,6 +134,7 @@ def fused(config: Config) -> Kernels:
             grouped.multiply,
             grouped.add_products,
         ),
+        experts_read_device=False,
         weighted=lambda activation, x, weights: activation(x, weights=weights),
         joins_spans=config.optimizer.optimizer == "adam",
     )
