@@ -96,7 +96,7 @@ class _Blob:
 
 
 def listed_tensors(folder: Path, index: dict[str, Any], sizes: dict[str, int]) -> Tensors:
-    """Versions 1 and 2 list every piece."""
+    """Reads the index of version 1, which lists every piece."""
     for name, size in sizes.items():
         check_size(folder / name, size)
     total, header = sum(sizes.values()), cache(files.read_header)

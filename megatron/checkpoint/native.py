@@ -1,4 +1,4 @@
-"""Our format. docs/checkpoints.md defines it; a change to what is written needs a new FORMAT_VERSION.
+"""Our format. docs/checkpoints.md defines it; a change to what is written needs a new version (versions.py).
 
     checkpoint.json          version, run id, flags, progress, and the checksums of pieces.json and the tokenizer
     pieces.json              how each logical tensor is cut among the files (cuts.py), and their headers' checksums
@@ -18,25 +18,15 @@ from typing import Any
 from torch import Tensor
 
 from megatron.atomic import write_durably
-from megatron.checkpoint import cuts, files, indexes, tokenizer_files
+from megatron.checkpoint import cuts, files, indexes, tokenizer_files, versions
 from megatron.checkpoint.cuts import Cut, Cuts, Run
 from megatron.checkpoint.files import DTYPE_NAMES, PIECE_BYTES, Entry, checksum, reading
 from megatron.checkpoint.indexes import INDEX, file_of, key_of
 from megatron.checkpoint.pieces import Damaged, Shape, row_blocks
 from megatron.checkpoint.source import Source, Tensors, with_tuples
-from megatron.config.flag import flags_of
-from megatron.config.model import ModelConfig
-from megatron.config.moe import MoEConfig
 from megatron.parallel.shards import Shard
 
-# Model flags that came after version 1. A checkpoint that sets one has at least that flag's version.
-LATER_FLAGS = [
-    (flag, flag.affects.version)
-    for flag in (*flags_of(ModelConfig), *flags_of(MoEConfig))
-    if flag.affects and flag.affects.version > 1
-]
-WRITTEN_VERSION = 3  # the one that last changed how the files are laid out
-FORMAT, FORMAT_VERSION = "megatron-domino", max(WRITTEN_VERSION, *(version for _, version in LATER_FLAGS))
+FORMAT = "megatron-domino"
 MANIFEST = "checkpoint.json"
 
 
@@ -127,10 +117,9 @@ def write_manifest(folder: Path, written: Sequence[Written], description: Descri
     index = _canonical({"tensors": tensors, "cuts": [cut.to_json() for cut in numbers], "files": by_rank})
     write_durably(folder / INDEX, index)
     tokenizer_files.write(folder / tokenizer_files.FOLDER, description.tokenizer)
-    needed = [v for flag, v in LATER_FLAGS if description.flags.get(flag.name, flag.default) != flag.default]
     manifest = {
         "format": FORMAT,
-        "version": max([WRITTEN_VERSION, *needed]),
+        **versions.version_keys(description.flags),
         "run_id": description.run_id,
         "progress": description.progress,
         "counters": description.counters,
@@ -149,11 +138,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = files.read_json(path)
     if manifest.get("format") != FORMAT or not isinstance(manifest.get("version"), int):
         raise Damaged(f"{path} is damaged: it does not start with our format's name and version.")
-    if manifest["version"] > FORMAT_VERSION:
-        raise Damaged(
-            f"{path} has format version {manifest['version']}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade megatron-domino."
-        )
+    versions.check_version(path, manifest["version"])
     if manifest.pop("xxh3_64", None) != checksum(_canonical(manifest)):
         raise Damaged(f"{path} is damaged or was edited: its checksum does not match.")
     return manifest
@@ -161,8 +146,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def open_native(folder: Path) -> Source:
     manifest = read_manifest(folder)
+    versions.check_needs(folder / MANIFEST, manifest)
     index = partial(_read_index, folder, manifest)
-    listed = manifest["version"] < 3
+    listed = manifest["version"] == 1
 
     def tensors() -> Tensors:
         if listed:

@@ -14,7 +14,6 @@ class Effect:
     on: Subject
     meaning: Callable[[Any], Any] | None = None  # compared in place of the value. Several flags may share one record.
     when: Callable[[Any], object] = lambda flags: True  # else the flag does not apply, and is not compared
-    version: int = 1  # of a checkpoint that sets the flag. A release without the flag would drop it, and must refuse.
 
 
 TENSORS = Effect("tensors")  # which tensors there are and what their entries mean: it can never change

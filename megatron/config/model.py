@@ -20,42 +20,40 @@ HEAD_WIDTH = Effect("tensors", lambda m: m.head_width)
 KV_HEADS = Effect("tensors", lambda m: m.kv_heads)
 QKV_BIAS = Effect("tensors", when=lambda m: not m.bias)
 ACTIVATION = Effect("logits", lambda m: m.activation)
-WINDOW = Effect("logits", lambda m: m.window is not None and f"{m.window},0")
+WINDOW = Effect("logits", lambda m: any(m.window_of(i) is not None for i in range(m.num_layers)) and f"{m.window},0")
 ROPE = Effect("logits", when=lambda m: m.rope_kind)
 ROPE_PAIRS = Effect("logits", when=lambda m: m.rope_kind and not m.multi_latent_attention)
 INTERPOLATION = replace(ROPE, meaning=lambda m: m.rotary_seq_len_interpolation_factor or 1)
 ROPE_FACTOR = Effect("logits", when=lambda m: ROPE.when(m) and m.use_rope_scaling)
-TENSORS_2, LOGITS_2 = replace(TENSORS, version=2), replace(LOGITS, version=2)
 WINDOW_LAYERS = replace(
-    LOGITS_2,
+    LOGITS,
     meaning=lambda m: tuple(int(m.window_of(i) is not None) for i in range(m.num_layers)),
     when=lambda m: m.window is not None,
 )
-ROPE_LAYERS = replace(ROPE, meaning=lambda m: tuple(int(not m.rotates(i)) for i in range(m.num_layers)), version=2)
-WINDOW_ROPE = replace(LOGITS_2, when=lambda m: m.rope_kind and m.window is not None)
+ROPE_LAYERS = replace(ROPE, meaning=lambda m: tuple(int(not m.rotates(i)) for i in range(m.num_layers)))
+WINDOW_ROPE = replace(LOGITS, when=lambda m: m.rope_kind and m.window is not None)
 WINDOW_BASE = replace(
     WINDOW_ROPE, meaning=lambda m: m.window_rotary_base not in (None, m.rotary_base) and m.window_rotary_base
 )
 WINDOW_SCALING = replace(WINDOW_ROPE, meaning=lambda m: m.no_window_rope_scaling and m.scales_rope)
-YARN = replace(LOGITS_2, when=lambda m: m.rope_kind == "yarn")
-LONGROPE = replace(LOGITS_2, when=lambda m: m.rope_kind == "longrope")
-STRETCHED = replace(LOGITS_2, when=lambda m: m.rope_kind in ("yarn", "longrope"))
+YARN = replace(LOGITS, when=lambda m: m.rope_kind == "yarn")
+LONGROPE = replace(LOGITS, when=lambda m: m.rope_kind == "longrope")
+STRETCHED = replace(LOGITS, when=lambda m: m.rope_kind in ("yarn", "longrope"))
 MAGNITUDE = replace(
     ROPE,
     meaning=lambda m: (m.rope_magnitude, m.score_scale) if m.multi_latent_attention else m.rope_magnitude,
-    version=2,
 )
 SCORES = replace(
-    LOGITS_2,  # a damaged checkpoint's heads may have no width
+    LOGITS,  # a damaged checkpoint's heads may have no width
     meaning=lambda m: m.attention_multiplier not in (None, max(m.head_width, 1) ** -0.5) and m.attention_multiplier,
 )
-QK_SCOPE = replace(TENSORS_2, when=lambda m: m.qk_layernorm)
-PREDICTIONS = replace(TENSORS_2, meaning=lambda m: m.mtp_num_layers or False)
-LATENT = replace(TENSORS_2, when=lambda m: m.multi_latent_attention)
+QK_SCOPE = replace(TENSORS, when=lambda m: m.qk_layernorm)
+PREDICTIONS = replace(TENSORS, meaning=lambda m: m.mtp_num_layers or False)
+LATENT = replace(TENSORS, when=lambda m: m.multi_latent_attention)
 LATENT_RANK = replace(LATENT, meaning=lambda m: m.q_lora_rank or False)
 LATENT_ROPE = replace(LATENT, on="logits", meaning=lambda m: m.rope_kind)
 LATENT_EPSILON = replace(
-    LOGITS_2,
+    LOGITS,
     meaning=lambda m: m.latent_norm_epsilon or m.norm_epsilon,
     when=lambda m: m.multi_latent_attention and m.qk_layernorm,
 )
@@ -135,12 +133,12 @@ class ModelConfig:
         WINDOW_LAYERS,
         parse=parse_layer_pattern,
     )
-    attention_output_gate: bool = flag(False, "Multiply attention's output by a sigmoid of its input.", TENSORS_2)
+    attention_output_gate: bool = flag(False, "Multiply attention's output by a sigmoid of its input.", TENSORS)
     softmax_type: Literal["vanilla", "off-by-one", "learnable"] = flag(
-        "vanilla", "A sink in each head's softmax: none, one with logit 0, or one with a trained logit.", TENSORS_2
+        "vanilla", "A sink in each head's softmax: none, one with logit 0, or one with a trained logit.", TENSORS
     )
     multi_latent_attention: bool = flag(
-        False, "Expand keys and values from a narrow latent, as DeepSeek does.", TENSORS_2
+        False, "Expand keys and values from a narrow latent, as DeepSeek does.", TENSORS
     )
     q_lora_rank: int | None = flag(
         None, "Width of the queries' latent, if they have one.", LATENT_RANK, least=0, most=WIDEST
@@ -155,15 +153,15 @@ class ModelConfig:
         None, "Of the latents' norms. Default: --norm-epsilon.", LATENT_EPSILON, above=0
     )
     swiglu: bool = flag(False, "Gated MLP with SiLU.", TENSORS)
-    geglu: bool = flag(False, "Gated MLP with the tanh form of GELU.", TENSORS_2)
-    quick_geglu: bool = flag(False, "Gated MLP with x sigmoid(1.702 x).", TENSORS_2)
+    geglu: bool = flag(False, "Gated MLP with the tanh form of GELU.", TENSORS)
+    quick_geglu: bool = flag(False, "Gated MLP with x sigmoid(1.702 x).", TENSORS)
     glu_linear_offset: float = flag(
-        0.0, "Added to what a gated MLP's gate multiplies.", LOGITS_2, least=-LARGEST_FACTOR, most=LARGEST_FACTOR
+        0.0, "Added to what a gated MLP's gate multiplies.", LOGITS, least=-LARGEST_FACTOR, most=LARGEST_FACTOR
     )
     activation_func_clamp_value: float | None = flag(
         None,
         "Clamp an MLP's gate from above, and what it multiplies on both sides.",
-        LOGITS_2,
+        LOGITS,
         above=0,
         most=LARGEST_FACTOR,
     )
@@ -177,16 +175,16 @@ class ModelConfig:
     norm_placement: Literal["pre", "post", "both"] = flag(
         "pre",
         "A norm before attention and the MLP, after each and ahead of its residual sum, or both.",
-        Effect("tensors", version=2),
+        TENSORS,
     )
     norm_epsilon: float = flag(
         1e-5, "Epsilon inside the norm's root.", LOGITS, aliases=("--layernorm-epsilon",), above=0
     )
     apply_layernorm_1p: bool = flag(False, "Store each norm's gain minus 1.", TENSORS)
     apply_residual_connection_post_layernorm: bool = flag(False, "Take each residual from the norm's output.", LOGITS)
-    embedding_multiplier: float = flag(1.0, "Multiply word embeddings by this.", LOGITS_2, above=0, most=LARGEST_FACTOR)
+    embedding_multiplier: float = flag(1.0, "Multiply word embeddings by this.", LOGITS, above=0, most=LARGEST_FACTOR)
     residual_multiplier: float = flag(
-        1.0, "Multiply each residual branch by this.", LOGITS_2, above=0, most=LARGEST_FACTOR
+        1.0, "Multiply each residual branch by this.", LOGITS, above=0, most=LARGEST_FACTOR
     )
     attention_multiplier: float | None = flag(
         None,
@@ -195,7 +193,7 @@ class ModelConfig:
         above=0,
         most=LARGEST_FACTOR,
     )
-    logits_multiplier: float = flag(1.0, "Multiply the logits by this.", LOGITS_2, above=0, most=LARGEST_FACTOR)
+    logits_multiplier: float = flag(1.0, "Multiply the logits by this.", LOGITS, above=0, most=LARGEST_FACTOR)
     position_embedding_type: Literal["learned_absolute", "rope", "yarn", "longrope", "none"] = flag(
         "learned_absolute", "Positions. yarn and longrope are RoPE, stretched.", LOGITS
     )

@@ -12,9 +12,8 @@ EXPERT_WIDTH = replace(EXPERTS, meaning=lambda m: m.moe_ffn_hidden_size or m.mlp
 EXPERT_LAYERS = replace(EXPERTS, meaning=lambda m: tuple(int(m.has_experts(i)) for i in range(m.num_layers)))
 ROUTING = replace(EXPERTS, on="logits")
 ROUTER_SCALE = replace(ROUTING, meaning=lambda m: m.moe_router_topk_scaling_factor or 1)
-GROUPS = replace(ROUTING, meaning=lambda m: m.expert_groups or False, version=2)
-ROUTER_BIAS = replace(EXPERTS, version=2)
-SHARED_GATE = replace(EXPERTS, version=2)
+GROUPS = replace(ROUTING, meaning=lambda m: m.expert_groups or False)
+PRE_SOFTMAX = replace(ROUTING, when=lambda m: m.num_experts and m.moe_router_score_function == "softmax")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,13 +31,15 @@ class MoEConfig:
     moe_shared_expert_intermediate_size: int | None = flag(
         None, "Width of an MLP that every token visits too.", EXPERTS, least=1, most=WIDEST
     )
-    moe_shared_expert_gate: bool = flag(False, "Weight that MLP's output by a sigmoid of the token.", SHARED_GATE)
+    moe_shared_expert_gate: bool = flag(False, "Weight that MLP's output by a sigmoid of the token.", EXPERTS)
     moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "none"] = flag(
         "aux_loss", "Balancing loss.", NOTHING
     )
     moe_aux_loss_coeff: float = flag(0.0, "Weight of the balancing loss.", NOTHING, least=0)
     moe_z_loss_coeff: float | None = flag(None, "Weight of the router's z-loss.", NOTHING, least=0)
-    moe_router_pre_softmax: bool = flag(False, "Softmax over all experts, then the top k, not renormalised.", ROUTING)
+    moe_router_pre_softmax: bool = flag(
+        False, "Softmax over all experts, then the top k, not renormalised.", PRE_SOFTMAX
+    )
     moe_router_score_function: Literal["softmax", "sigmoid"] = flag(
         "softmax", "Turns router logits into scores.", ROUTING
     )
@@ -52,7 +53,7 @@ class MoEConfig:
     moe_router_group_score_topk: int | None = flag(
         None, "A group scores the sum of its best N experts. Default: top-k / group top-k.", GROUPS, least=1
     )
-    moe_router_bias: bool = flag(False, "A trained bias on the router's logits.", ROUTER_BIAS)
+    moe_router_bias: bool = flag(False, "A trained bias on the router's logits.", EXPERTS)
     moe_router_dtype: Literal["fp32", "fp64"] | None = flag(None, "Type of the router's matmul.", NOTHING)
     moe_router_enable_expert_bias: bool = flag(
         False, "Balance by a bias on the sigmoid scores that pick experts.", EXPERTS

@@ -2,9 +2,10 @@
 
 import json
 import shutil
-from dataclasses import fields
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Literal
 
 import pytest
 import torch
@@ -13,10 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from megatron.checkpoint import files, native, open_checkpoint
-from megatron.config.effects import affecting
+from megatron.checkpoint import files, native, open_checkpoint, versions
+from megatron.config.effects import LOGITS, NOTHING, TENSORS
+from megatron.config.flag import flag
 from megatron.config.model import ModelConfig
-from megatron.config.moe import MoEConfig
+from megatron.errors import UserError
 from megatron.parallel.shards import Shard
 from megatron.parallel.tree import reporting_to
 from tests.checkpoint.runs import assert_same, rows, tensors, train
@@ -66,14 +68,6 @@ def test_each_format_opens_and_is_as_documented(version):
     run = FIXTURE.with_name(f"format_{version}")
     assert native.read_manifest(run / "iter_0000002")["version"] == version
     assert_same(tensors(run), read_by_the_manual(run / "iter_0000002"))
-
-
-def test_version_2_has_the_files_of_version_1(tmp_path):
-    folder = shutil.copytree(FIXTURE / "iter_0000002", tmp_path / "iter_0000002")
-    manifest = native.read_manifest(folder) | {"version": 2}
-    manifest["xxh3_64"] = xxhash.xxh3_64_hexdigest(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
-    (folder / "checkpoint.json").write_text(json.dumps(manifest))
-    assert_same(tensors(folder), read_by_the_manual(FIXTURE / "iter_0000002"))
 
 
 @pytest.mark.parametrize("version", [1, 3])
@@ -156,16 +150,36 @@ def test_a_piece_that_several_shards_need_is_read_once(tmp_path, monkeypatch):
     assert len(reads) == 1
 
 
-def test_a_new_model_flag_needs_a_new_format_version():
-    """An older release would drop the flag that it does not know, and load another model without a word."""
-    known = json.loads((FIXTURE / "iter_0000002/checkpoint.json").read_text())["flags"]
-    added = {field.name for section in (ModelConfig, MoEConfig) for field in fields(section)} - known.keys()
-    added -= affecting("nothing", ModelConfig, MoEConfig).keys()
-    assert added == {flag.name for flag, _ in native.LATER_FLAGS}
+def test_the_flags_of_version_3_are_those_that_its_release_wrote():
+    written = json.loads((FIXTURE.with_name("format_3") / "iter_0000002/checkpoint.json").read_text())["flags"]
+    assert written.keys() & versions.model_flags().keys() == versions.FLAGS_OF_VERSION_3
 
 
-def test_a_checkpoint_has_the_lowest_version_that_holds_its_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "LATER_FLAGS", [(flag, 4) for flag, _ in native.LATER_FLAGS])
-    for placement, version in {"pre": 3, "both": 4}.items():
-        native.write_manifest(tmp_path, [], native.Description(**EMPTY | {"flags": {"norm_placement": placement}}))
-        assert json.loads((tmp_path / "checkpoint.json").read_text())["version"] == version
+@dataclass(frozen=True, kw_only=True)
+class Later(ModelConfig):
+    """A later release's model, whose flags are declared like their neighbours."""
+
+    logit_cap: float | None = flag(None, "A new flag.", LOGITS)
+    norm_placement: Literal["pre", "post", "both", "parallel"] = flag("pre", "A new choice.", TENSORS)
+    embedding_dropout: float = flag(0.0, "It changes only training.", NOTHING)
+
+
+@pytest.mark.parametrize(
+    ("flags", "need"),
+    [
+        ({"logit_cap": None, "norm_placement": "both", "embedding_dropout": 0.5}, None),
+        ({"logit_cap": 30.0}, "--logit-cap 30.0"),
+        ({"norm_placement": "parallel"}, "--norm-placement parallel"),
+    ],
+)
+def test_a_release_refuses_a_model_flag_that_came_after_it(tmp_path, flags, need):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(versions, "ModelConfig", Later)
+        native.write_manifest(tmp_path, [], native.Description(**EMPTY | {"flags": flags}))
+        assert native.read_manifest(tmp_path)["version"] == (4 if need else 3)
+        assert open_checkpoint(str(tmp_path)).flags == flags
+    if need:
+        with pytest.raises(UserError, match=f"has {need}, which this release lacks"):
+            open_checkpoint(str(tmp_path))
+    else:
+        assert open_checkpoint(str(tmp_path)).flags == flags

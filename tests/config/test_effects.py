@@ -7,8 +7,11 @@ import pytest
 
 from megatron.checkpoint.compare import model_differences
 from megatron.checkpoint.hf import config as hf_config
+from megatron.checkpoint.megatron_lm.export import _lost
+from megatron.config import parse
 from megatron.config.effects import LOGITS, affecting, meanings
 from megatron.config.flag import flag, flags_of
+from megatron.config.idle import idle_fields
 from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
 from megatron.errors import UserError
@@ -67,10 +70,36 @@ def test_a_flag_that_changes_a_shape_is_one_of_the_tensors(model, moe):
         (GPT, DENSE, dict(rotary_base=5.0, moe_router_topk=3, hidden_dropout=0.5, padded_vocab_size=32)),
         (LLAMA, DENSE, dict(max_position_embeddings=99, rope_scaling_factor=2, rotary_seq_len_interpolation_factor=1)),
         (GPT, SPARSE, dict(moe_layer_freq=(1, 1), ffn_hidden_size=7, moe_ffn_hidden_size=128)),
+        (GPT, DENSE, dict(window_size=(3, 0), window_attn_skip_freq=1)),
     ],
 )
 def test_other_words_for_the_same_model_are_no_difference(model, moe, flags):
     assert compared(model, moe, **flags) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "",
+        "--num-experts 4 --moe-router-score-function sigmoid",
+        "--num-experts 4 --position-embedding-type rope --swiglu --window-size 3,0",
+        "--position-embedding-type yarn --rotary-scaling-factor 2 --rope-attention-factor 1.5",
+        "--position-embedding-type rope --multi-latent-attention",
+        "--position-embedding-type rope --multi-latent-attention --qk-layernorm --rotary-scaling-factor 2",
+        "--position-embedding-type longrope --kv-channels 2 --longrope-short-factor 1 --longrope-long-factor 2",
+    ],
+)
+def test_a_flag_that_start_up_lists_as_ignored_is_no_difference(model):
+    sizes = " ".join(f"--{name.replace('_', '-')} {size}" for name, size in SIZES.items())
+    job = parse(f"{sizes} {model} --padded-vocab-size 16 --micro-batch-size 1 --train-iters 1 --lr 1".split())
+    tried = 0
+    for each in (each for each in FLAGS if each.name in idle_fields(job)):
+        for value in other_values(each, job.flags[each.name]):
+            if each.name in idle_fields(other := job.replace(**{each.name: value})):
+                assert compared(job.model, job.moe, **{each.name: value}) == ([], []), each.option
+                assert _lost(other.model, other.moe) == _lost(job.model, job.moe), each.option
+                tried += 1
+    assert tried > 10
 
 
 def test_a_difference_names_its_flags_and_both_values():

@@ -25,18 +25,27 @@ from megatron.checkpoint.source import Source
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.effects import affecting, meanings
 from megatron.config.flag import flags_of, option
-from megatron.config.foreign import LATENT, STRETCH, YARN, foreign_flags, unheeded
+from megatron.config.foreign import LATENT, PLAIN_ROPE, STRETCH, YARN, unheeded
 from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.run import RunConfig
 from megatron.errors import UserError
 
-# The flags after our first release that this file knows. Another needs code here, even if Megatron has its name.
-LATER = {
-    *("window_attn_skip_freq", "no_rope_freq", *STRETCH, *YARN),
-    *("quick_geglu", "glu_linear_offset", "activation_func_clamp_value", "attention_output_gate", "softmax_type"),
-    *("multi_latent_attention", *LATENT, "mtp_num_layers"),
-    *("moe_router_num_groups", "moe_router_group_topk", "moe_shared_expert_gate"),
+# The model flags that this file can write. Any other is refused until it has code here, even if Megatron has its name.
+WRITABLE = {
+    *"""num_layers hidden_size num_attention_heads seq_length max_position_embeddings ffn_hidden_size kv_channels
+    group_query_attention num_query_groups qk_layernorm window_size window_attn_skip_freq attention_output_gate
+    softmax_type multi_latent_attention swiglu quick_geglu glu_linear_offset activation_func_clamp_value squared_relu
+    no_bias_gelu_fusion openai_gelu disable_bias_linear add_qkv_bias untie_embeddings_and_output_weights normalization
+    norm_epsilon apply_layernorm_1p apply_residual_connection_post_layernorm position_embedding_type rotary_base
+    rotary_percent rotary_interleaved no_rope_freq mtp_num_layers padded_vocab_size num_experts moe_router_topk
+    moe_ffn_hidden_size moe_layer_freq moe_shared_expert_intermediate_size moe_shared_expert_gate
+    moe_router_pre_softmax moe_router_score_function moe_router_topk_scaling_factor moe_router_num_groups
+    moe_router_group_topk moe_router_enable_expert_bias""".split(),  # noqa: SIM905
+    *LATENT,
+    *PLAIN_ROPE,
+    *STRETCH,
+    *YARN,
 }
 # Megatron's key for a tensor is its module's, a dot and "weight" or "bias", except in these modules.
 ODD_KEYS = {".layer_norm": "_{}", ".gate": "_{}", ".core_attention": ".softmax_offset"}
@@ -89,12 +98,12 @@ def check_exportable(source: Source) -> None:
 
 def _foreign(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
     """The flags that Megatron lacks, or passes over in this model, with their defaults."""
-    known, passed_over = foreign_flags(), unheeded(asdict(model))
+    passed_over = unheeded(asdict(model))
     return {
         flag.name: flag.default
         for flag in (*flags_of(ModelConfig), *flags_of(MoEConfig))
         if flag.affects and flag.affects.on != "nothing" and flag.name != "moe_router_bias"  # it follows the biases
-        if flag.option not in known or flag.name in passed_over or (flag.affects.version > 1 and flag.name not in LATER)
+        if flag.name not in WRITABLE or flag.name in passed_over
     }
 
 
