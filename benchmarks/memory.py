@@ -80,7 +80,8 @@ def long_documents(batch: Batch) -> Batch:
         return batch
     rows, length = batch.first_keys.shape
     each = length // 3 + 1
-    return dataclasses.replace(batch, first_keys=(torch.arange(length) // each * each).expand(rows, length))
+    first_keys = (torch.arange(length) // each * each).expand(rows, length)
+    return dataclasses.replace(batch, first_keys=first_keys).to(batch.tokens.device)
 
 
 def measure(case: Case, mesh: Mesh) -> list[Usage]:

@@ -1,6 +1,7 @@
 """Cuts a micro-batch into slices, along its batch or its sequence."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -8,7 +9,7 @@ if TYPE_CHECKING:
 
 SplitDim = Literal["batch", "seq", "none"]
 
-_TILE = 64  # GPU attention kernels work in tiles of this many positions
+_TILE = 128  # GPU attention kernels work in tiles of this many keys, or of half as many
 
 
 @dataclass(frozen=True)
@@ -56,5 +57,8 @@ def split(batch: int, length: int, dim: SplitDim, count: int = 2) -> list[Slice]
 
 
 def _cut_sequence(length: int, count: int) -> list[range]:
-    tile = _TILE if length % _TILE == 0 and length >= 8 * _TILE * count else 1
-    return [range(part.start * tile, part.stop * tile) for part in cut(length // tile, count)]
+    """Cuts a long sequence between tiles. Half a tile that is left over goes to the last slice."""
+    if length % (_TILE // 2) or length < 4 * _TILE * count:
+        return cut(length, count)
+    starts = [part.start * _TILE for part in cut(length // _TILE, count)]
+    return [range(start, stop) for start, stop in pairwise([*starts, length])]

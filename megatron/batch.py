@@ -1,23 +1,40 @@
 """One micro-batch, as the data loader hands it to the model."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
+
+from domino.attention import DocumentLimits
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Every field is [micro-batch, sequence]. Ranks that differ only in TP, CP or PP hold the same batch."""
+    """Every tensor is [micro-batch, sequence]. Ranks that differ only in TP, CP or PP hold the same batch."""
 
-    tokens: Tensor  # int64, on the device
-    labels: Tensor  # int64, on the device
-    loss_mask: Tensor  # float32, on the device
-    position_ids: Tensor  # int64, on the device; learned positions read it
-    # The first position that each query may attend to, or None without document masks. It stays on the host,
-    # where kernel arguments are worked out from it without a synchronisation.
-    first_keys: Tensor | None = None
+    tokens: Tensor  # int64
+    labels: Tensor  # int64
+    loss_mask: Tensor  # float32
+    position_ids: Tensor  # int64; learned positions read it
+    first_keys: Tensor | None = None  # the first position that each query may attend to; None without document masks
     own_positions: bool = False  # RoPE reads `position_ids` too. It is the same in all of a job's batches.
+    # With limits, no pass reads `first_keys` on the host. A batch that has been moved to a GPU has them.
+    limits: DocumentLimits | None = None
 
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Those on the device."""
-        return self.tokens, self.labels, self.loss_mask, self.position_ids
+    def tensors(self) -> list[Tensor]:
+        return list(self._named().values())
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """Returns a batch with `function` applied to each tensor."""
+        return replace(self, **{name: function(tensor) for name, tensor in self._named().items()})  # type: ignore[arg-type]
+
+    def to(self, device: torch.device) -> "Batch":
+        """Moves a batch from the host, without waiting for the device."""
+        if device.type == "cpu":
+            return self
+        limits = None if self.first_keys is None else DocumentLimits.of(self.first_keys)
+        return replace(self.map(lambda tensor: tensor.to(device, non_blocking=True)), limits=limits)
+
+    def _named(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from domino.attention import AttentionMask, attend
-from domino.attention.choice import KERNELS, choose
+from domino.attention import AttentionMask, DocumentLimits, attend
+from domino.attention.choice import KERNELS, LATENT_WIDTHS, choose
 from domino.slices import Slice, split
 
 # Of the largest entry. A wrong mask or a lost block of keys is off by 0.1 or more.
@@ -56,13 +56,16 @@ def sliced(
     seed: int = 0,
     backend: str = "auto",
     sinks: Tensor | None = None,
+    limits: DocumentLimits | None = None,
 ) -> Tensor:
-    """The same, slice by slice along the sequence, as a model calls it."""
+    """Computes the same slice by slice along the sequence, as a model calls it."""
+    if first_keys is not None and limits is not None:
+        first_keys = first_keys.to(q.device)
     keys, values, outs = [], [], []
     for piece in pieces:
         keys.append(piece.of(k))
         values.append(piece.of(v))
-        mask = AttentionMask(piece, q.device, window, first_keys)
+        mask = AttentionMask(piece, q.device, window, first_keys, limits)
         outs.append(attend(piece.of(q), keys, values, mask, dropout, seed + piece.index, backend, sinks=sinks))
     return torch.cat(outs, 1)
 
@@ -73,48 +76,76 @@ def random_documents(rows: int, length: int, mean: float, generator: torch.Gener
     return (begins * torch.arange(length)).cummax(1).values
 
 
-def check_attention(device: torch.device, dtype: torch.dtype, length: int = 384, width: int = 64) -> Iterator[Check]:
-    """One result for each kernel and each kind of call that it can take: outputs and gradients, then dropout."""
-    generator = torch.Generator().manual_seed(0)
-    q, k, v, grad = (
-        torch.randn(2, length, heads, width, generator=generator).to(device, dtype) for heads in (4, 2, 2, 4)
-    )
-    sinks = torch.randn(4, generator=generator).to(device, dtype)
+class Case(NamedTuple):
+    """One kind of call."""
+
+    widths: tuple[int, int]  # of keys and of values
+    window: int | None = None
+    documents: Tensor | None = None
+    limits: DocumentLimits | None = None
+    sinks: bool = False
+    logit: float = 0.0  # is added to every score
+    counts: tuple[int, ...] = (1, 3)  # of slices
+    dropouts: tuple[float, ...] = (0.0, 0.25)
+
+
+def _cases(length: int, width: int, generator: torch.Generator) -> dict[str, Case]:
     documents, window = random_documents(2, length, length / 4, generator), length // 5
-    masks = {
-        "causal": (None, None),
-        "window": (window, None),
-        "documents": (None, documents),
-        "window and documents": (window, documents),
-        "sinks and narrow values": (None, None),
-        "sinks, narrow values and documents": (None, documents),
+    tight = DocumentLimits.of(documents)
+    usual, narrow = Case((width, width)), Case((width, 2 * width // 3), sinks=True, dropouts=(0.0,))
+    return {
+        "causal": usual,
+        "window": usual._replace(window=window),
+        "documents": usual._replace(documents=documents),
+        "padded documents": usual._replace(documents=documents, limits=tight._replace(documents=2 * tight.documents)),
+        "window and documents": usual._replace(window=window, documents=documents),
+        "sinks and narrow values": narrow,
+        "sinks, narrow values and documents": narrow._replace(documents=documents),
+        # Trained models have such heads. A key that a kernel fails to mask has a score of 0, and overflows beside them.
+        "logits near -120": usual._replace(logit=-120.0, counts=(2, 3), dropouts=(0.0,)),
+        "latent heads": Case(LATENT_WIDTHS, dropouts=(0.0,)),
+        "heads of 256": Case((256, 256), dropouts=(0.0,)),
     }
-    for label, mask in masks.items():
-        sink = sinks if "sinks" in label else None
-        if sink is not None:
-            v, grad = (x.detach()[..., : 2 * width // 3] for x in (v, grad))
-        inputs = [x.requires_grad_() for x in (q, k, v, sink) if x is not None]
-        exact = [x.detach().double().requires_grad_() for x in inputs]
-        out = dense(exact[0], exact[1], exact[2], *mask, *exact[3:])
-        expected = [out.detach(), *torch.autograd.grad(out, exact, grad.double())]
-        for kernel, count, dropout in product(KERNELS, (1, 3), (0.0, 0.25)):
-            pieces = split(2, length, "seq", count)
-            lengths = tuple(len(piece.positions) for piece in pieces)
-            if choose(device, dtype, width, lengths, mask[0] is mask[1] is None, dropout, kernel) != kernel or (
-                dropout and sink is not None
-            ):
-                continue
-            name = f"{kernel}, {str(dtype).removeprefix('torch.')}, {label}, {count} slices"
-            out = sliced(q, k, v, pieces, *mask, dropout, 1, kernel, sink)
-            if dropout:
-                again, other = (sliced(q, k, v, pieces, *mask, dropout, seed, kernel) for seed in (1, 100))
-                seeded = torch.equal(out, again) and not torch.equal(out, other)
-                yield Check(f"{name}, dropout follows the seed", float(not seeded), 0.0)
-                yield Check(f"{name}, backward uses forward's dropout", _dropout_error(out, v), DROPOUT_LIMIT)
-            else:
-                found = [out.detach(), *torch.autograd.grad(out, inputs, grad)]
-                errors = [(a - b).abs().max() / b.abs().max() for a, b in zip(found, expected)]
-                yield Check(name, torch.stack(errors).max().item(), LIMITS[dtype])
+
+
+def check_attention(device: torch.device, dtype: torch.dtype, length: int = 384, width: int = 64) -> Iterator[Check]:
+    """Yields a result for each kernel and each kind of call that it can take: outputs and gradients, then dropout."""
+    generator = torch.Generator().manual_seed(0)
+    for label, case in _cases(length, width, generator).items():
+        yield from _check_case(label, case, device, dtype, length, generator)
+
+
+def _check_case(
+    label: str, case: Case, device: torch.device, dtype: torch.dtype, length: int, generator: torch.Generator
+) -> Iterator[Check]:
+    (width, value_width), mask = case.widths, (case.window, case.documents)
+    shapes = (4, width), (2, width), (2, value_width), (4, value_width)
+    q, k, v, grad = (torch.randn(2, length, *shape, generator=generator).to(device, dtype) for shape in shapes)
+    if case.logit:
+        q[..., 0], k[..., 0] = case.logit * width**0.5, 1
+    sinks = torch.randn(4, generator=generator).to(device, dtype) if case.sinks else None
+    inputs = [x.requires_grad_() for x in (q, k, v, sinks) if x is not None]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    out = dense(exact[0], exact[1], exact[2], *mask, *exact[3:])
+    expected = [out.detach(), *torch.autograd.grad(out, exact, grad.double())]
+    for kernel, count, dropout in product(KERNELS, case.counts, case.dropouts):
+        pieces = split(2, length, "seq", count)
+        lengths = tuple(len(piece.positions) for piece in pieces)
+        if choose(device, dtype, width, lengths, mask[0] is mask[1] is None, dropout, kernel, value_width) != kernel:
+            continue
+        name = f"{kernel}, {str(dtype).removeprefix('torch.')}, {label}, {count} slices"
+        out = sliced(q, k, v, pieces, *mask, dropout, 1, kernel, sinks, case.limits)
+        if dropout:
+            # Other limits must give the same masks, since a resumed job's graphs may have others.
+            limits = case.limits and DocumentLimits(2 * length, length)
+            again, other = (sliced(q, k, v, pieces, *mask, dropout, seed, kernel, None, limits) for seed in (1, 100))
+            seeded = torch.equal(out, again) and not torch.equal(out, other)
+            yield Check(f"{name}, dropout follows the seed", float(not seeded), 0.0)
+            yield Check(f"{name}, backward uses forward's dropout", _dropout_error(out, v), DROPOUT_LIMIT)
+        else:
+            found = [out.detach(), *torch.autograd.grad(out, inputs, grad)]
+            errors = [(a - b).abs().max() / b.abs().max() for a, b in zip(found, expected)]
+            yield Check(name, torch.stack(errors).max().item(), LIMITS[dtype])
 
 
 def _dropout_error(out: Tensor, v: Tensor) -> float:

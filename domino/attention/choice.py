@@ -19,11 +19,12 @@ BACKENDS = {
     "unfused": ("math",),
     "local": ("math",),
 } | {name: (name,) for name in KERNELS}
+LATENT_WIDTHS = 192, 128  # of DeepSeek's keys and values: the one unequal pair that cuDNN is given as it is
 
 
 class Gpu(NamedTuple):
     capability: tuple[int, int]
-    cudnn: bool  # a release whose attention is right at every length: 9.15.1 or later
+    cudnn: bool  # a release that takes any length and wide heads: 9.15.1 or later
     flash: bool  # PyTorch was built with FlashAttention 2
 
 
@@ -45,22 +46,27 @@ def choose(
     plain: bool,
     dropout: float,
     backend: str = "auto",
+    value_width: int | None = None,
 ) -> str:
-    """The kernel for heads of this width and key blocks of these lengths. `plain` means no window or documents."""
+    """Returns the kernel for heads of this width and key blocks of these lengths, of which the last is the diagonal.
+
+    `plain` means that there is no window and there are no documents.
+    """
     if backend not in BACKENDS:
         raise ValueError(f"unknown attention backend {backend!r}: choose from {', '.join(BACKENDS)}")
     gpu = describe(device)
     if gpu is None:
         return "cpu" if device.type == "cpu" and not dropout and "math" not in BACKENDS[backend] else "math"
 
-    major = gpu.capability[0]
+    major, widths = gpu.capability[0], (width, value_width or width)
+    width = max(widths)
     half = dtype in (torch.float16, torch.bfloat16) and major >= 8
     repeatable = torch.are_deterministic_algorithms_enabled()
     # FlashAttention 2's backward needs the shared memory of a data-centre GPU for heads wider than 192.
     widest = 256 if gpu.capability in ((8, 0), (9, 0)) or major == 10 else 192
     able = {
         "flash3": half and major == 9 and not dropout and width <= (128 if repeatable else 256) and Flash3.installed(),
-        "cudnn": half and gpu.cudnn and plain and not dropout and not repeatable and width <= 128 and min(lengths) > 1,
+        "cudnn": half and plain and not dropout and not repeatable and _cudnn_takes(gpu, widths, lengths),
         "flash2": half and gpu.flash and width <= widest,
         "efficient": half or dtype in (torch.float16, torch.float32),
         "cpu": False,
@@ -74,3 +80,15 @@ def choose(
     if major not in (9, 10) or any(length % 64 for length in lengths) or not torch.backends.cuda.cudnn_sdp_enabled():
         able["cudnn"] = False
     return next(name for name in KERNELS if able[name])
+
+
+def _cudnn_takes(gpu: Gpu, widths: tuple[int, int], lengths: tuple[int, ...]) -> bool:
+    if not gpu.cudnn or min(lengths) == 1:
+        return False
+    # Without a causal mask, cuDNN's backward leaves the rest of a half-filled tile of keys unmasked. A query whose
+    # log-sum-exp is below -88.7 then overflows there, and its gradient is NaN.
+    if any(length % 128 == 64 for length in lengths[:-1]):
+        return False
+    if gpu.capability == (9, 0):
+        return max(widths) <= 256
+    return max(widths) <= 128 or (gpu.capability[0] == 10 and widths == LATENT_WIDTHS)

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from domino.attention.mask import AttentionMask
-from domino.attention.tile_kernels import Gradients, Result, Scores, seed_device
+from domino.attention.tile_kernels import Gradients, Result, Scores
+from domino.dropout import drawing_from
 
 aten = torch.ops.aten
 
@@ -27,10 +28,10 @@ class Flash2:
     """The FlashAttention 2 that ships inside PyTorch. PyTorch can differentiate `forward` by itself."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scores: Scores) -> Result:
-        seed_device(q.device, scores)
-        out, lse, rng_state, unused, _ = aten._flash_attention_forward.default(
-            q, k, v, *self._lengths(q, k, mask), scores.dropout, True, False, scale=scores.scale, **_window(mask)
-        )
+        with drawing_from(scores.generator, q.device):
+            out, lse, rng_state, unused, _ = aten._flash_attention_forward.default(
+                q, k, v, *self._lengths(q, k, mask), scores.dropout, True, False, scale=scores.scale, **_window(mask)
+            )
         return out, lse, (rng_state, unused)
 
     def backward(

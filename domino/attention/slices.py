@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from domino.attention.choice import choose
+from domino.attention.choice import LATENT_WIDTHS, choose
 from domino.attention.flash_kernels import Flash2, Flash3, FlashKernel
 from domino.attention.mask import AttentionMask, Band, Tile
 from domino.attention.tile_kernels import Cpu, Cudnn, Efficient, Math, Scores, TileKernel, wide
@@ -50,9 +50,9 @@ def attend(
     q: Tensor,
     keys: Sequence[Tensor],
     values: Sequence[Tensor],
-    sight: AttentionMask,
+    mask: AttentionMask,
     dropout: float = 0.0,
-    seed: int = 0,
+    seed: int | torch.Generator = 0,
     backend: str = "auto",
     merge: Merge = merge,
     *,
@@ -60,15 +60,15 @@ def attend(
     sinks: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """The attention output [b, s, H, e] for queries `q` [b, s, H, d], under the mask `sight`.
+    """Returns the attention output [b, s, H, e] for queries `q` [b, s, H, d].
 
     `keys` are blocks [b, s_j, G, d] in position order, from position 0 to the slice's end, with the slice's own last,
     and `values` are blocks [b, s_j, G, e]. Query head h reads key head h // (H / G). Scores are multiplied by `scale`,
-    or else by 1 / sqrt(d). The same `seed` drops the same weights. With `return_lse`, the result is the output and
-    the scores' log-sum-exp [b, H, s], which has a gradient too. `sinks` [H] are logits that join each head's softmax,
-    unscaled, and have no value.
+    or else by 1 / sqrt(d). The same `seed` drops the same weights. Inside a CUDA graph it must be a generator on q's
+    device, which the call advances. With `return_lse`, the result is the output and the scores' log-sum-exp [b, H, s],
+    which has a gradient too. `sinks` [H] are logits that join each head's softmax, unscaled, and have no value.
     """
-    mask, lengths = sight, tuple([block.shape[1] for block in keys])
+    lengths = tuple([block.shape[1] for block in keys])
     (_, length, heads, width), value_width = q.shape, values[0].shape[3]
     if sum(lengths) != mask.positions.stop or length != len(mask.positions) or lengths[-1] < length:
         raise ValueError(f"{length} queries and key blocks of {lengths} do not fit the slice at {mask.positions}")
@@ -80,12 +80,16 @@ def attend(
         out = lse.unsqueeze(3).expand(-1, -1, -1, value_width)
         return (out, lse.mT) if return_lse else out
 
-    common = max(width, value_width)  # the kernels want one width, and zeros change no score or output
-    name = choose(q.device, q.dtype, common, lengths, mask.plain, dropout, backend)
+    # The last block may hold earlier keys too, which are then a tile of their own.
+    tiled = lengths if lengths[-1] == length else (*lengths[:-1], lengths[-1] - length, length)
+    name = choose(q.device, q.dtype, width, tiled, mask.plain, dropout, backend, value_width)
     name = "efficient" if return_lse and name in _JOINING else name  # their log-sum-exp has no fixed shape
-    scores, blocks = Scores(width**-0.5 if scale is None else scale, dropout, seed), [*keys, *values]
+    scores = Scores(width**-0.5 if scale is None else scale, dropout, _generator(seed, q) if dropout else None)
     if width != value_width or name not in ("cpu", "math"):
-        q, *blocks = (_aligned(x, common + -common % 8) for x in (q, *blocks))
+        key_room, value_room = _kernel_widths(name, width, value_width)
+        q, *keys = (_aligned(x, key_room) for x in (q, *keys))
+        values = [_aligned(x, value_room) for x in values]
+    blocks, one_width = [*keys, *values], q.shape[3] == values[0].shape[3]
     whole = mask.plain and lengths == (length,) and not return_lse and sinks is None
     if whole and name == "cpu":
         q, k, v = q.transpose(1, 2), blocks[0].transpose(1, 2), blocks[1].transpose(1, 2)
@@ -93,22 +97,44 @@ def attend(
         out = out.transpose(1, 2)
     elif whole and name == "cudnn":
         out = Cudnn().whole(q, blocks[0], blocks[1], scores.scale)
-    elif name == "flash2" and len(keys) == 1 and not mask.has_documents and sinks is None:
+    elif name == "flash2" and len(keys) == 1 and one_width and not mask.has_documents and sinks is None:
         out = _JOINING[name].forward(q, blocks[0], blocks[1], mask, scores)[0]
     elif name in _JOINING:
         out = _joined((_JOINING[name], mask, scores), sinks, q, *blocks)
     else:
         bounded = dropout or not mask.plain or name == "math"
-        bands = mask.bands(lengths, (CPU_EDGE if q.is_cpu else GPU_EDGE) if bounded else None)
+        bands = mask.bands(lengths, (CPU_EDGE if q.is_cpu else GPU_EDGE) if bounded else None, dropout > 0)
         out, lse = _merged((_MERGING[name], mask, bands, scores, merge), sinks, q, *blocks)
     out = out if out.shape[3] == value_width else out[..., :value_width]
     return (out, lse) if return_lse else out
 
 
+def _generator(seed: int | torch.Generator, q: Tensor) -> torch.Generator | None:
+    if isinstance(seed, torch.Generator):
+        return seed
+    return None if q.is_meta else torch.Generator(q.device).manual_seed(seed)
+
+
+def _kernel_widths(kernel: str, width: int, value_width: int) -> tuple[int, int]:
+    """Returns the widths to which keys and values are padded. Zeros change no score and no output.
+
+    Latent attention's values stay narrow for cuDNN, which takes them so, and for FlashAttention, which gets a padded
+    copy that lives only during the call.
+    """
+    if (width, value_width) == LATENT_WIDTHS and kernel in ("cudnn", *_JOINING):
+        return LATENT_WIDTHS
+    common = max(width, value_width)
+    return common + -common % 8, common + -common % 8
+
+
+def _widened(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])).contiguous()
+
+
 def _aligned(x: Tensor, width: int) -> Tensor:
     """As CUDA kernels want it: dimensions in order, and each head on a 16-byte boundary. Zeros widen a head."""
     if x.shape[3] < width:
-        return F.pad(x, (0, width - x.shape[3])).contiguous()
+        return _widened(x, width)
     row, position, head, entry = x.stride()
     if entry == 1 and row >= position >= head > 0 and not (row | position | head | int(x.storage_offset())) % 8:
         return x
@@ -133,9 +159,8 @@ def _add(total: Tensor | None, like: Tensor, positions: slice, part: Tensor) -> 
 
 
 def _tile_scores(scores: Scores, mask: AttentionMask, band: Band, tile: Tile, dtype: torch.dtype) -> Scores:
-    seed = hash((scores.seed, band.queries.start, tile.positions.start)) % 2**63 if scores.dropout else 0
     bias = mask.bias(band, tile, dtype) if tile.masked else None
-    return Scores(scores.scale, scores.dropout, seed, tile.causal, bias)
+    return Scores(scores.scale, scores.dropout, scores.generator, tile.causal, bias)
 
 
 def _sink(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
@@ -229,17 +254,22 @@ def _pack(x: Tensor, mask: AttentionMask) -> Tensor:
 
 
 def _join(blocks: Sequence[Tensor], mask: AttentionMask) -> Tensor:
-    joined = _pack(blocks[0] if len(blocks) == 1 else torch.cat(list(blocks), 1), mask)
-    kept = mask.documents.kept_keys if mask.has_documents else None
-    return joined if kept is None else joined.index_select(0, kept)
+    skipped, parts = mask.documents.skipped_keys if mask.has_documents else 0, []
+    for block in blocks:
+        if skipped < block.shape[1]:
+            parts.append(block[:, skipped:] if skipped > 0 else block)
+        skipped -= block.shape[1]
+    return _pack(parts[0] if len(parts) == 1 else torch.cat(parts, 1), mask)
 
 
 def _unjoin(grad: Tensor, blocks: Sequence[Tensor], mask: AttentionMask) -> tuple[Tensor, ...]:
+    rows, _, _, width = blocks[0].shape
+    if grad.shape[-1] > width:
+        grad = grad[..., :width]
     if mask.has_documents:
-        rows, length = blocks[0].shape[0], mask.positions.stop
-        if mask.documents.kept_keys is not None:
-            grad = grad.new_zeros(rows * length, *grad.shape[1:]).index_copy_(0, mask.documents.kept_keys, grad)
-        grad = grad.unflatten(0, (rows, length))
+        grad = grad.unflatten(0, (rows, -1))
+        if skipped := mask.documents.skipped_keys:
+            grad = F.pad(grad, (0, 0, 0, 0, skipped, 0))
     return grad.split_with_sizes([block.shape[1] for block in blocks], 1)
 
 
@@ -248,7 +278,10 @@ class _Joined(torch.autograd.Function):
     def forward(ctx: Any, call: _Joining, sinks: Tensor | None, q: Tensor, *blocks: Tensor) -> Tensor:
         kernel, mask, scores = call
         keys, values = _halves(blocks)
-        out, lse, state = kernel.forward(_pack(q, mask), _join(keys, mask), _join(values, mask), mask, scores)
+        k, v = _join(keys, mask), _widened(_join(values, mask), q.shape[3])
+        out, lse, state = kernel.forward(_pack(q, mask), k, v, mask, scores)
+        if values[0].shape[3] < q.shape[3]:
+            out = out[..., : values[0].shape[3]].contiguous()
         lse = lse if sinks is None else _sink(out, lse, sinks)
         ctx.save_for_backward(sinks, q, out, lse, *blocks)
         ctx.call = kernel, mask, scores, state
@@ -260,9 +293,10 @@ class _Joined(torch.autograd.Function):
         kernel, mask, scores, state = ctx.call
         sinks, q, out, lse, *blocks = ctx.saved_tensors
         keys, values = _halves(blocks)
-        k, v = _join(keys, mask), _join(values, mask)
-        dq, dk, dv = kernel.backward(_pack(grad, mask), _pack(q, mask), k, v, (out, lse, state), mask, scores)
-        d_sinks = None if sinks is None else _sink_grad(_pack(grad, mask), None, out, lse, sinks)
+        grad, k = _pack(grad, mask), _join(keys, mask)
+        d_sinks = None if sinks is None else _sink_grad(grad, None, out, lse, sinks)
+        grad, v, out = (_widened(x, q.shape[3]) for x in (grad, _join(values, mask), out))
+        dq, dk, dv = kernel.backward(grad, _pack(q, mask), k, v, (out, lse, state), mask, scores)
         return None, d_sinks, dq.reshape(q.shape), *_unjoin(dk, keys, mask), *_unjoin(dv, values, mask)
 
 

@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from domino.dropout import drawing_from, hashed_mask
+
 aten = torch.ops.aten
 
 Result = tuple[Tensor, Tensor, Any]
@@ -26,7 +28,7 @@ class Scores(NamedTuple):
 
     scale: float
     dropout: float
-    seed: int
+    generator: torch.Generator | None  # forward draws its dropout from it, and keeps what backward needs to repeat it
     causal: bool = False  # only for square tiles, where the kernels agree on what it means
     bias: Tensor | None = None
 
@@ -34,12 +36,6 @@ class Scores(NamedTuple):
 def wide(tensor: Tensor) -> Tensor:
     """In fp32, or in float64 if it is already."""
     return tensor if tensor.dtype.itemsize >= 4 else tensor.float()
-
-
-def seed_device(device: torch.device, scores: Scores) -> None:
-    """Fused kernels draw their dropout masks from the device's default generator, and take no other."""
-    if scores.dropout and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(scores.seed)
 
 
 def _swap(*tensors: Tensor) -> list[Tensor]:
@@ -56,20 +52,22 @@ class Math:
         peak = logits.amax(-1, keepdim=True)
         weights = logits.sub_(peak).exp_()
         total = weights.sum(-1, keepdim=True)
+        key = None
         if scores.dropout:
-            weights.mul_(self._kept(weights, scores))
+            key = torch.randint(2**62, (), generator=scores.generator, device=q.device)
+            weights.mul_(self._kept(weights, key, scores.dropout))
         lse = (peak + total.log()).view(q.shape[0], q.shape[2], q.shape[1])
-        return self._unstack((weights @ stacked_v).div_(total), q), lse, None
+        return self._unstack((weights @ stacked_v).div_(total), q), lse, key
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scores: Scores, state: None
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scores: Scores, state: Any
     ) -> Gradients:
         stacked_grad, stacked_q, stacked_k, stacked_v, stacked_out = (
             self._stack(x, k.shape[2]) for x in (grad, q, k, v, out)
         )
         logits = self._logits(stacked_q, stacked_k, q.shape[1], scores)
         weights = logits.sub_(lse.reshape(*logits.shape[:3], 1)).exp_()
-        used = self._kept(weights, scores).mul_(weights) if scores.dropout else weights
+        used = self._kept(weights, state, scores.dropout).mul_(weights) if scores.dropout else weights
         expected = (stacked_grad * stacked_out).sum(-1, keepdim=True)
         grad_logits = (stacked_grad @ stacked_v.mT).mul_(used).addcmul_(weights, expected, value=-1)
         return (
@@ -96,11 +94,10 @@ class Math:
         return logits
 
     @staticmethod
-    def _kept(weights: Tensor, scores: Scores) -> Tensor:
-        """0 where a weight is dropped and 1 / (1 - p) elsewhere. Backward draws it again instead of storing it."""
-        generator = None if weights.is_meta else torch.Generator(weights.device).manual_seed(scores.seed)
-        draws = torch.rand(weights.shape, generator=generator, dtype=torch.float32, device=weights.device)
-        return draws.ge_(scores.dropout).to(weights.dtype).div_(1 - scores.dropout)
+    def _kept(weights: Tensor, key: Tensor, rate: float) -> Tensor:
+        """Returns 0 where a weight is dropped and 1 / (1 - rate) elsewhere. Backward computes it again from the key."""
+        mask = hashed_mask(weights.flatten(0, 2), key, rate)
+        return mask.view(torch.uint8).to(weights.dtype).div_(1 - rate).view_as(weights)
 
 
 class Cpu:
@@ -173,10 +170,10 @@ class Efficient:
     """
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Result:
-        seed_device(q.device, scores)
-        out, lse, seed, offset = aten._scaled_dot_product_efficient_attention.default(
-            *self._per_head(q, k, v, scores), True, scores.dropout, scores.causal, scale=scores.scale
-        )
+        with drawing_from(scores.generator, q.device):
+            out, lse, seed, offset = aten._scaled_dot_product_efficient_attention.default(
+                *self._per_head(q, k, v, scores), True, scores.dropout, scores.causal, scale=scores.scale
+            )
         # The log-sum-exp comes padded to a multiple of 32 queries, and backward reads the padding.
         return out.transpose(1, 2), lse[..., : q.shape[1]], (lse.shape[2], seed, offset)
 

@@ -29,7 +29,6 @@ from megatron.errors import UserError
 from megatron.parallel.host_group import HostGroup
 
 T = TypeVar("T")
-ON_DEVICE = ("tokens", "labels", "loss_mask", "position_ids")
 
 
 class MapDataset(Protocol):
@@ -77,10 +76,7 @@ class Loader:
         following = (consumed + global_batch, global_batch)
         self._ahead = (following, self._reader.submit(self._read, *following))
         # An error in a batch that was read ahead surfaces here, so only if the run gets that far.
-        return [
-            replace(batch, **{name: getattr(batch, name).to(self._device, non_blocking=True) for name in ON_DEVICE})
-            for batch in reading.result()
-        ]
+        return [batch.to(self._device) for batch in reading.result()]
 
     def _read(self, consumed: int, global_batch: int) -> list[Batch]:
         length = len(self.samples)
@@ -100,7 +96,7 @@ class Loader:
             if self._device.type == "cuda":
                 # A thread starts on device 0, where pinning would open a second context.
                 with torch.cuda.device(self._device):
-                    batch = replace(batch, **{name: getattr(batch, name).pin_memory() for name in ON_DEVICE})
+                    batch = batch.map(torch.Tensor.pin_memory)
             batches.append(batch)
         return batches
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from domino import dropout as masks
 from domino.collectives import donate_gradient
 from domino.fp8 import with_maximum
 from domino.fused.common import blocks, launch, load, new_maximum, power_of_2, program, store
@@ -14,7 +15,7 @@ from domino.private import entry
 from megatron.fused import reference
 from megatron.fused.reference import Dropout, NormWeights
 
-MIX_1, MIX_2 = tl.constexpr(reference.MIX_1), tl.constexpr(reference.MIX_2)
+MIX_1, MIX_2 = tl.constexpr(masks.MIX_1), tl.constexpr(masks.MIX_2)
 PROGRAMS = 256  # of backward. Each writes its own sum of the gain's gradient, so that the total repeats exactly.
 
 
@@ -148,7 +149,7 @@ def _backward(
 
 
 def _run(kernel: Any, programs: int, first: tuple[Any, ...], dropout: Dropout | None, width: int, *last: int) -> None:
-    mask = (None, 0, 0, 1) if dropout is None else (*dropout[1:], dropout.threshold, 1 / (1 - dropout.rate))
+    mask = (None, 0, 0, 1) if dropout is None else (*dropout[1:], masks.threshold(dropout.rate), 1 / (1 - dropout.rate))
     block = power_of_2(width)
     launch(kernel, (programs,), *first, *mask, width, block, *last, num_warps=min(max(block // 512, 1), 16))
 

@@ -11,10 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from domino import private
+from domino.dropout import hashed_mask
 from megatron.config.parallel import SOFTMAX_BLOCK
-
-MIX_1, MIX_2 = 0x21F0AAAD, 0x735A2D97  # a 32-bit hash's multipliers, from Wellons's hash prospector
-CACHED = 2**16  # entries that a CPU hashes at a time
 
 
 class NormWeights(NamedTuple):
@@ -30,11 +28,6 @@ class Dropout(NamedTuple):
     rate: float
     seed: Tensor  # int64, on the device: it changes with each micro-batch, also when a CUDA graph is replayed
     salt: int  # tells the masks of one micro-batch apart
-
-    @property
-    def threshold(self) -> int:
-        """An entry stays if its signed 32-bit hash is at least this."""
-        return int(self.rate * 2**32) - 2**31
 
 
 class Heads(NamedTuple):
@@ -113,16 +106,7 @@ def add_norm(
 
 
 def kept(like: Tensor, dropout: Dropout) -> Tensor:
-    """Each column and each row gets a well-mixed 32-bit key, and an entry's draw is a shorter hash of its two."""
-    rows, columns = like.shape
-    key = dropout.seed ^ dropout.salt
-    keys = torch.arange(columns + rows, device=like.device).mul_((key >> 32) | 1).add_(key).int()
-    keys = _fold(_scramble(_fold(keys, 16)), 15)
-    mask = torch.empty_like(like, dtype=torch.bool, memory_format=torch.contiguous_format)
-    band = max(1, CACHED // max(columns, 1) if like.is_cpu else rows)
-    for row_keys, part in zip(keys[columns:, None].split(band), mask.split(band)):
-        torch.ge(_scramble(row_keys ^ keys[:columns]), dropout.threshold, out=part)
-    return mask
+    return hashed_mask(like, dropout.seed ^ dropout.salt, dropout.rate)
 
 
 class _Dropped(torch.autograd.Function):
@@ -137,15 +121,6 @@ class _Dropped(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ctx.saved_tensors[0].view(torch.uint8).to(grad.dtype).mul_(grad).mul_(ctx.scale), None, None
-
-
-def _scramble(x: Tensor) -> Tensor:
-    return _fold(x.mul_(MIX_1), 15).mul_(MIX_2)
-
-
-def _fold(x: Tensor, bits: int) -> Tensor:
-    """x ^= x >> bits, as unsigned integers."""
-    return x.bitwise_xor_((x >> bits).bitwise_and_(2 ** (32 - bits) - 1))
 
 
 def _halves(x: Tensor, limit: float | None, offset: float) -> tuple[Tensor, Tensor]:

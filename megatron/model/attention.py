@@ -36,7 +36,7 @@ class Attending(nn.Module):
             sinks = q.new_zeros(q.shape[2]) if self.sinks is None else self.sinks.weight[self._own_sinks]
         keys, values = context.earlier(spec.name, k, v)
         rate = parts.model.attention_dropout if context.training else 0.0
-        seed = context.seed(spec.name) if rate else 0
+        seed = context.attention_seed(spec.name) if rate else 0
         mask, backend = context.mask(spec.window), parts.config.compute.attention_backend
         out = attend(q, keys, values, mask, rate, seed, backend, parts.kernels.merge, scale=spec.scale, sinks=sinks)
         rows, length, heads, width = out.shape

@@ -17,6 +17,7 @@ from domino.slices import cut
 from megatron.batch import Batch
 from megatron.errors import UserError
 from megatron.fused.reference import Dropout
+from megatron.model.draws import Counters, Draws, Place
 from megatron.model.parts import Parts
 from megatron.model.stream import Stream
 from megatron.parallel.initial import seed_from
@@ -29,7 +30,8 @@ class Shared:
 
     batch: Batch
     seed: Tensor | None = None  # of hidden dropout, on the device; None outside training
-    counters: tuple[int, ...] | None = None  # they seed PyTorch's generators; a CUDA graph has none
+    counters: Counters | None = None  # they seed PyTorch's generators; a CUDA graph has none
+    draws: Draws = field(default_factory=Draws)  # of attention dropout
     auxiliary: dict[str, Any] = field(default_factory=dict)  # what each auxiliary loss keeps of it, by name
     keys_values: dict[tuple[str, int], tuple[list[Tensor], list[Tensor]]] = field(default_factory=dict)
     meetings: dict[int, Meeting[Any, Any]] = field(default_factory=dict)
@@ -51,6 +53,7 @@ class Context:
         positions = current.of(shared.batch.position_ids) if shared.batch.own_positions else current.positions
         self.rope = cache(lambda tables: tables.at(positions, shared.batch.tokens.shape[1]))
         self._visits: Counter[str] = Counter()  # a user's block may run a layer more than once
+        self._draws: Counter[str] = Counter()
         self._masks: dict[int | None, AttentionMask] = {}
         self.training = shared.seed is not None
 
@@ -65,11 +68,10 @@ class Context:
         return self.tokens_of(torch.arange(tokens.numel(), device=tokens.device).view(tokens.shape))
 
     def mask(self, window: int | None) -> AttentionMask:
-        """One for all layers with this window."""
+        """Returns the slice's mask, which all layers with this window share."""
         if window not in self._masks:
-            self._masks[window] = AttentionMask(
-                self.slice, self._parts.mesh.device, window, self.shared.batch.first_keys
-            )
+            batch, device = self.shared.batch, self._parts.mesh.device
+            self._masks[window] = AttentionMask(self.slice, device, window, batch.first_keys, batch.limits)
         return self._masks[window]
 
     def earlier(self, layer: str, k: Tensor, v: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -102,6 +104,17 @@ class Context:
         assert self.shared.counters is not None
         return seed_from(self.shared.counters, *self._place(site, across_tp))
 
+    def attention_seed(self, site: str) -> torch.Generator | int:
+        """Returns what one call of attention draws its dropout from. A rerun of the call draws the same."""
+        shared, device = self.shared, self._parts.mesh.device
+        if device.type == "meta":
+            return 0
+        self._draws[site] += 1
+        # A CPU's generator has no offset. With documents, what a call uses up depends on the batch's limits.
+        chained = device.type == "cuda" and shared.batch.first_keys is None
+        place = self._place(site, across_tp=False)
+        return shared.draws.generator(place, self._draws[site], shared.counters, device, chained=chained)
+
     def seeded(self, function: Callable[..., Any], site: str, *, across_tp: bool) -> Callable[..., Any]:
         """A user's function, whose random numbers then follow from `seed` in every call."""
         if self.shared.counters is None:
@@ -118,9 +131,9 @@ class Context:
     def dropout(self, x: Tensor, site: str) -> Tensor:
         return self._parts.kernels.add(None, x, self.dropout_at(site))
 
-    def _place(self, site: str, across_tp: bool) -> tuple[str, int, int, int]:
+    def _place(self, site: str, across_tp: bool) -> Place:
         mesh = self._parts.mesh
-        return site, self.slice.index, mesh.cp.rank, 0 if across_tp else mesh.tp.rank
+        return Place(site, self.slice.index, mesh.cp.rank, 0 if across_tp else mesh.tp.rank)
 
 
 def _call_seeded(function: Callable[..., Any], seed: int, site: str, parts: Parts, *args: Any) -> Any:

@@ -42,11 +42,23 @@ class LatentSpec(HeadsSpec):
         return [self.down(), *(norm.parameters() for norm in self.norms if norm), self.queries(), self.keys_values()]
 
     def stored(self, load: Load) -> float:
-        """The kernels keep queries, keys, values and outputs at one width, so the narrower output is stored again."""
+        """Most kernels keep queries, keys, values and outputs at one width, and the narrower output is stored again."""
         own, cp = load.part(self.heads), load.layout.cp
-        stored = 4 * -(-own // cp) * cp * max(self.width, self.value_width) * load.column
-        stored += own * self.value_width * load.operand_column + sum(self.ranks) * load.operand_column
+        attended = -(-own // cp) * cp * load.column
+        if self._stays_narrow(load):
+            stored = 2 * (self.width + self.value_width) * attended
+            stored_again = cp > 1 or load.config.compute.fp8_format is not None
+        else:
+            stored, stored_again = 4 * max(self.width, self.value_width) * attended, True
+        if stored_again:
+            stored += own * self.value_width * load.operand_column
+        stored += sum(self.ranks) * load.operand_column
         return stored + sum(norm.size * load.column + norm.stored(load, norm.size) for norm in self.norms if norm)
+
+    def _stays_narrow(self, load: Load) -> bool:
+        """Whether the kernel is cuDNN or FlashAttention, which store DeepSeek's values without padding."""
+        fused = load.config.compute.attention_backend not in ("unfused", "local", "math", "efficient")
+        return load.gpu and load.element == 2 and fused and (self.width, self.value_width) == (192, 128)
 
     def sent(self, load: Load) -> Counter[str]:
         return Counter(CP=load.part(self.heads) * 2 * (self.width + self.value_width))

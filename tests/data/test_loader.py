@@ -44,10 +44,13 @@ def test_a_late_start_replays_nothing_and_the_next_batch_is_read_ahead(monkeypat
     assert all(thread is not threading.current_thread() and not thread.is_alive() for _, thread in seen)
 
 
-def test_batches_reach_the_device_but_document_starts_stay_on_the_host():
+def test_batches_reach_the_device_with_the_limits_of_their_documents():
     (batch,) = open_data("--mock-data --reset-attention-mask", device="meta").train.take(0, 1)
     assert {batch.tokens.device.type, batch.labels.device.type, batch.loss_mask.device.type} == {"meta"}
-    assert (batch.position_ids.device.type, batch.first_keys.device.type) == ("meta", "cpu")
+    assert (batch.position_ids.device.type, batch.first_keys.device.type) == ("meta", "meta")
+    (host,) = open_data("--mock-data --reset-attention-mask").train.take(0, 1)
+    lengths = [row.unique(return_counts=True)[1].tolist() for row in host.first_keys]
+    assert batch.limits == (sum(map(len, lengths)), max(map(max, lengths))) and host.limits is None
     assert (batch.tokens.dtype, batch.loss_mask.dtype, batch.first_keys.dtype) == (torch.long, torch.float, torch.long)
 
 

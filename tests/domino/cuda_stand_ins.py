@@ -47,7 +47,8 @@ def forward(q, k, v, dropout, seed, **mask):
         assert all(n % 8 == 0 for n in (x.shape[-1], x.storage_offset(), *x.stride()[:-1]))
     p, lse = weights(q, k, **mask)
     v = v.double().repeat_interleave(q.shape[2] // v.shape[2], 2)
-    return torch.empty_like(q).copy_(torch.einsum("bhqk,bkhd->bqhd", p * kept(p, dropout, seed), v)), lse
+    out = torch.empty_like(q) if q.shape == v.shape else q.new_empty(*q.shape[:3], v.shape[3])
+    return out.copy_(torch.einsum("bhqk,bkhd->bqhd", p * kept(p, dropout, seed), v)), lse
 
 
 def backward(grad, q, k, v, out, lse, dropout, seed, **mask):
@@ -71,7 +72,7 @@ def draw_seed():
 def documents(q, k, cum_q, cum_k, max_q, max_k):
     assert q.dim() == k.dim() == 3 and cum_q.dtype == cum_k.dtype == torch.int32
     assert (cum_q[0], cum_k[0], cum_q[-1], cum_k[-1]) == (0, 0, len(q), len(k))
-    assert cum_q.diff().min() > 0 and (cum_q.diff().max(), cum_k.diff().max()) == (max_q, max_k)
+    assert 0 <= cum_q.diff().min() <= cum_q.diff().max() <= max_q and cum_k.diff().max() <= max_k
     return [(slice(*a), slice(*b)) for a, b in zip(pairwise(cum_q.tolist()), pairwise(cum_k.tolist()), strict=True)]
 
 
@@ -81,6 +82,7 @@ def flash_mask(q, k, causal, scale, window_size_left, window_size_right):
 
 
 def flash_forward(q, k, v, cum_q, cum_k, max_q, max_k, dropout, causal, debug, **options):
+    assert q.shape[-1] == v.shape[-1]
     seed = draw_seed()
     if cum_q is None:
         out, lse = forward(q, k, v, dropout, seed, **flash_mask(q, k, causal, **options))
@@ -115,6 +117,8 @@ def cudnn_backward(grad, q, k, v, out, lse, seed, offset, bias, cum_q, cum_k, ma
     assert grad.is_contiguous() and out.is_contiguous() and lse.is_contiguous() and lse.shape[3:] == (1,)
     assert (bias, cum_q, cum_k, max_q, max_k) == (None, None, None, q.shape[1], k.shape[1])
     grads = backward(grad, q, k, v, out, lse[..., 0], dropout, 0, scale=scale, causal_shift=0 if causal else None)
+    if not causal and k.shape[1] % 128 == 64:  # the rest of the last tile is not masked, and has scores of 0
+        grads[0].add_(0 * (-lse).exp().transpose(1, 2))
     return tuple(x.transpose(1, 2) for x in grads)
 
 
@@ -202,13 +206,16 @@ def flash3_installed():
 def pretend_hopper():
     """CPU tensors take an H100's branches, and the CPU's default generator plays the GPU's."""
 
-    def seed_device(device, scores):
-        torch.default_generator.manual_seed(scores.seed)
+    @contextmanager
+    def drawing_from(generator, device):
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(int(torch.randint(2**62, (), generator=generator)))
+            yield
 
     with (
         mock.patch("domino.attention.choice.describe", lambda device: Gpu((9, 0), cudnn=True, flash=True)),
-        mock.patch("domino.attention.tile_kernels.seed_device", seed_device),
-        mock.patch("domino.attention.flash_kernels.seed_device", seed_device),
+        mock.patch("domino.attention.tile_kernels.drawing_from", drawing_from),
+        mock.patch("domino.attention.flash_kernels.drawing_from", drawing_from),
         Operators() as operators,
     ):
         yield operators

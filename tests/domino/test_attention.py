@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from domino.attention import AttentionMask, attend
+from domino.attention import AttentionMask, DocumentLimits, attend
 from domino.attention import slices as attention
 from domino.attention.check import check_attention, dense, random_documents, sliced
 from domino.attention.tile_kernels import Cpu, Math, Scores
@@ -65,8 +65,27 @@ def test_random_shapes_cuts_and_masks_match_dense_attention(backend, small_tiles
         window = rng.choice([None, rng.randint(0, length)])
         documents = random_documents(rows, length, rng.choice([1, 4, 20]), torch.Generator().manual_seed(case))
         mask = window, rng.choice([None, documents])
-        found = with_gradients(sliced(*inputs, pieces, *mask, backend=backend), inputs)
+        limits = rng.choice([None, DocumentLimits.of(documents)])
+        found = with_gradients(sliced(*inputs, pieces, *mask, backend=backend, limits=limits), inputs)
         torch.testing.assert_close(found, with_gradients(dense(*inputs, *mask), inputs), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_larger_limits_change_no_bit(dropout, small_tiles):
+    inputs, pieces = qkv(2, 31, dtype=torch.float32), split(2, 31, "seq")
+    documents = (torch.arange(31) // 4 * 4).expand(2, 31)
+    assert DocumentLimits.of(documents) == (16, 4)
+    tight, loose = (
+        with_gradients(sliced(*inputs, pieces, None, documents, dropout, limits=DocumentLimits(*limits)), inputs)
+        for limits in ((16, 4), (64, 32))
+    )
+    torch.testing.assert_close(tight, loose, rtol=0, atol=0)
+
+
+def test_tiles_follow_the_longest_document_without_reading_the_bounds():
+    first_keys = torch.empty(1, 32768, dtype=torch.long, device="meta")
+    mask = AttentionMask(split(1, 32768, "seq")[1], "meta", None, first_keys, DocumentLimits(128, 512))
+    assert [len(band.tiles) for band in mask.bands((16384, 16384), 256)] == [3] * 64
 
 
 def test_a_batch_slice_reads_its_own_rows_of_the_document_starts():
@@ -91,7 +110,7 @@ def test_the_device_check_catches_lost_keys_and_a_second_dropout_mask(monkeypatc
     monkeypatch.setattr(
         AttentionMask, "bands", lambda *args: [band._replace(tiles=band.tiles[:1]) for band in bands(*args)]
     )
-    monkeypatch.setattr(Math, "backward", lambda *args: backward(*args[:7], args[7]._replace(seed=5), args[8]))
+    monkeypatch.setattr(Math, "backward", lambda *args: backward(*args[:8], torch.tensor(5)))
     failed = {check.name for check in check_attention(CPU, torch.float32, length=40, width=8) if not check.passed}
     assert "cpu, float32, causal, 3 slices" in failed
     assert "math, float32, causal, 1 slices, backward uses forward's dropout" in failed
@@ -100,7 +119,7 @@ def test_the_device_check_catches_lost_keys_and_a_second_dropout_mask(monkeypatc
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_private_cpu_operator_agrees_with_the_public_fallback(causal):
     q, k, v = (x.detach() for x in qkv(2, 9))
-    scores = Scores(0.3, 0.0, 0, causal, None if causal else torch.randn(2, 1, 9, 9, dtype=torch.float64))
+    scores = Scores(0.3, 0.0, None, causal, None if causal else torch.randn(2, 1, 9, 9, dtype=torch.float64))
     private, public = (kernel.forward(q, k, v, scores) for kernel in (Cpu(), Math()))
     torch.testing.assert_close(private, public, rtol=0, atol=1e-12)
     # Not this tile's own output and log-sum-exp: backward must use what it is given.
@@ -169,9 +188,9 @@ def test_a_window_at_32k_takes_tiles_in_proportion_to_the_length():
 
 def test_one_plain_block_runs_the_same_operators_as_bare_attention():
     q, k, v = qkv(2, 16)
-    sight = AttentionMask(split(2, 16, "none")[0], CPU, window=15, first_keys=torch.zeros(2, 16, dtype=torch.long))
+    mask = AttentionMask(split(2, 16, "none")[0], CPU, window=15, first_keys=torch.zeros(2, 16, dtype=torch.long))
     with Allocations() as ours:
-        attend(q, [k], [v], sight).sum().backward()
+        attend(q, [k], [v], mask).sum().backward()
     with Allocations() as bare:
         out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, enable_gqa=True)
         out.transpose(1, 2).sum().backward()
@@ -195,6 +214,8 @@ def test_bad_calls_are_refused():
         attend(q, [k], [v], first, backend="quick")
     with pytest.raises(ValueError, match="pass None"):
         AttentionMask(split(1, 8, "none")[0], CPU, window=-1)
+    with pytest.raises(ValueError, match="keep it on the host, or pass its DocumentLimits"):
+        AttentionMask(split(1, 8, "none")[0], "meta", first_keys=torch.zeros(1, 8, device="meta"))
 
 
 @pytest.mark.parametrize("backend", ["auto", "math"])

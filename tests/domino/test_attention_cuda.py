@@ -1,16 +1,16 @@
 """The CUDA branches without a GPU: shapes on the `meta` device, and numbers with stand-ins for the operators."""
 
-from unittest import mock
+import random
+from itertools import pairwise
 
 import pytest
 import torch
 
-from domino.attention import AttentionMask, attend, choice
+from domino.attention import AttentionMask, DocumentLimits, attend, choice
 from domino.attention import slices as attention
 from domino.attention.check import check_attention, dense, random_documents, sliced
 from domino.attention.choice import Gpu, choose
-from domino.attention.tile_kernels import Scores, seed_device
-from domino.slices import split
+from domino.slices import Slice, split
 from tests.domino.cuda_stand_ins import Operators, flash3_installed, pretend_hopper
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -42,8 +42,9 @@ def test_each_branch_runs_on_meta_without_a_host_read(backend, window, documents
     dtype = torch.float32 if backend == "efficient" else torch.bfloat16
     fused = torch.empty(2, 1500, 6, 128, dtype=dtype, device=META, requires_grad=True)
     first_keys = random_documents(2, 1500, 300, torch.Generator().manual_seed(0)) if documents else None
+    pieces, limits = split(2, 1500, "seq", count), DocumentLimits(16, 1024) if documents else None
     with flash3_installed(), Operators() as operators:
-        out = sliced(*fused.split([4, 1, 1], 2), split(2, 1500, "seq", count), window, first_keys, dropout, 0, backend)
+        out = sliced(*fused.split([4, 1, 1], 2), pieces, window, first_keys, dropout, 0, backend, limits=limits)
         out.sum().backward()
     assert operators.called == OPERATORS[backend]
     assert (out.shape, out.dtype, fused.grad.shape) == ((2, 1500, 4, 128), dtype, fused.shape)
@@ -96,19 +97,66 @@ def test_backward_keeps_no_joined_copy_of_the_keys():
     assert sum(x.numel() for x in saved if x.untyped_storage().data_ptr() not in own) == 2 * 12 * (8 + 1)
 
 
-def test_dropout_seeds_the_generator_of_the_tensors_own_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "default_generators", [torch.Generator().manual_seed(1) for _ in range(2)])
-    seed_device(torch.device("cuda", 1), Scores(1.0, 0.1, 77))
-    assert [generator.initial_seed() for generator in torch.cuda.default_generators] == [1, 77]
+def test_random_documents_within_any_limits_match_dense_attention():
+    rng, generator = random.Random(0), torch.Generator().manual_seed(0)
+    for _ in range(25):
+        rows, length = rng.randint(1, 3), rng.randint(1, 14)
+        inputs = [torch.randn(rows, length, 1, 8, generator=generator).half().requires_grad_() for _ in range(3)]
+        cuts = [0, *sorted(rng.sample(range(1, length), rng.randint(0, min(2, length - 1)))), length]
+        pieces = [Slice(i, len(cuts) - 1, range(rows), range(*ends)) for i, ends in enumerate(pairwise(cuts))]
+        mask = rng.choice([None, 2]), random_documents(rows, length, rng.choice([1, 3, 20]), generator)
+        limits = DocumentLimits(*(each + rng.choice([0, 0, 5]) for each in DocumentLimits.of(mask[1])))
+        with pretend_hopper():
+            out = sliced(*inputs, pieces, *mask, backend="flash2", limits=limits)
+            found = torch.autograd.grad(out, inputs, out.detach())
+        exact = dense(*(x.double() for x in inputs), *mask)
+        expected = torch.autograd.grad(exact, inputs, out.detach().double())
+        torch.testing.assert_close([out, *found], [exact.half(), *expected], rtol=5e-3, atol=1e-2)
 
 
-def test_document_bounds_go_to_the_gpu_pinned_without_blocking_and_once():
-    sight = AttentionMask(split(1, 8, "seq")[1], "cuda:0", first_keys=torch.tensor([[0, 0, 2, 2, 2, 2, 6, 6]]))
-    pin = mock.Mock()
-    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: pin(tensor)):
-        assert sight.documents is sight.documents
-    assert [call.args[0].tolist() for call in pin.call_args_list] == [[0, 2, 4], [0, 4, 6], [2, 3, 4, 5, 6, 7]]
-    assert pin.return_value.to.call_args_list == [mock.call(torch.device("cuda:0"), non_blocking=True)] * 3
+def test_bounds_have_a_fixed_size_and_list_unseen_keys_as_a_document_without_queries():
+    first_keys = torch.tensor([[0, 0, 2, 2, 2, 2, 6, 6], [0, 0, 0, 0, 4, 5, 5, 5]])
+    documents = AttentionMask(split(2, 8, "seq")[1], CPU, None, first_keys, DocumentLimits(6, 4)).documents
+    assert documents.query_bounds.tolist() == [0, 0, 2, 4, 4, 5, 8, 8, 8]
+    assert documents.key_bounds.tolist() == [0, 1, 5, 7, 10, 11, 14, 14, 14]
+    assert documents[2:] == (4, 4, 1)
+
+
+@pytest.mark.parametrize("backend", ["auto", "fused"])
+@pytest.mark.parametrize("joined", [False, True])
+def test_half_a_tile_of_earlier_keys_stays_off_cudnn(backend, joined):
+    q, k, v = (torch.empty(1, 384, 2, 64, dtype=torch.bfloat16, device=META) for _ in range(3))
+    pieces = split(1, 384, "seq")
+    keys, values = ([x] if joined else [piece.of(x) for piece in pieces] for x in (k, v))
+    with Operators() as operators:
+        attend(pieces[1].of(q), keys, values, AttentionMask(pieces[1], META), backend=backend)
+    assert operators.called == {"_flash_attention_forward"}
+
+
+@pytest.mark.parametrize("length, count", [(1152, 2), (8000, 2), (2048, 3), (4096, 3), (8192, 3)])
+def test_long_sequences_are_cut_so_that_cudnn_can_take_them(length, count):
+    lengths = tuple(len(piece.positions) for piece in split(1, length, "seq", count))
+    assert sum(lengths) == length and max(lengths) - min(lengths) <= 128
+    assert choose(META, torch.bfloat16, 128, lengths, True, 0.0) == "cudnn"
+
+
+def test_the_device_check_catches_an_unmasked_half_tile(monkeypatch):
+    monkeypatch.setattr(choice, "_cudnn_takes", lambda *_: True)
+    monkeypatch.setattr("domino.attention.check.KERNELS", ["cudnn"])
+    with pretend_hopper():
+        failed = [check.name for check in check_attention(CPU, torch.bfloat16, 128, 8) if not check.passed]
+    assert failed == ["cudnn, bfloat16, logits near -120, 2 slices"]
+
+
+@pytest.mark.parametrize("backend", ["cudnn", "flash2"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_latent_values_and_outputs_are_stored_at_their_own_width(backend, count):
+    q, k, v = (torch.randn(1, 4, 1, width).half().requires_grad_() for width in (192, 192, 128))
+    saved = []
+    with pretend_hopper(), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        sliced(q, k, v, split(1, 4, "seq", count), backend=backend)
+    own = {x.untyped_storage().data_ptr() for x in (q, k, v)}
+    assert sum(x.numel() for x in saved if x.dtype == q.dtype and x.untyped_storage().data_ptr() not in own) == 4 * 128
 
 
 H100, A100, V100, RTX4090 = (Gpu(capability, True, True) for capability in ((9, 0), (8, 0), (7, 0), (8, 9)))
@@ -122,7 +170,13 @@ H100, A100, V100, RTX4090 = (Gpu(capability, True, True) for capability in ((9, 
         (H100._replace(cudnn=False), {"backend": "fused"}, "flash2"),
         (H100, {"dropout": 0.1}, "flash2"),
         (H100, {"plain": False}, "flash2"),
-        (H100, {"width": 256}, "flash2"),
+        (H100, {"width": 256}, "cudnn"),
+        (H100, {"width": 192, "value_width": 128}, "cudnn"),
+        (Gpu((10, 0), True, True), {"width": 192, "value_width": 128}, "cudnn"),
+        (Gpu((10, 0), True, True), {"width": 192}, "flash2"),
+        (A100, {"width": 256, "backend": "fused"}, "flash2"),
+        (H100, {"lengths": (1024, 1088)}, "cudnn"),
+        (H100, {"lengths": (1088, 1024)}, "flash2"),
         (H100, {"width": 512}, "efficient"),
         (H100, {"lengths": (37,)}, "flash2"),
         (H100, {"lengths": (37,), "backend": "fused"}, "cudnn"),

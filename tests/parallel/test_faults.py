@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import domino
-from domino.attention import Sight, attend
+from domino.attention import AttentionMask, attend
 from megatron.engine.step import Engine
 from megatron.model.rope import Rope
 from megatron.parallel.shards import Shard
@@ -33,9 +33,9 @@ def positions_restart(case, mesh):
 
 
 def earlier_keys_are_dropped(case, mesh):
-    def own_keys_only(q, keys, values, sight, *options, **named):
+    def own_keys_only(q, keys, values, mask, *options, **named):
         (alone,) = domino.split(*q.shape[:2], "none")
-        return attend(q, keys[-1:], values[-1:], Sight(alone, q.device), *options, **named)
+        return attend(q, keys[-1:], values[-1:], AttentionMask(alone, q.device), *options, **named)
 
     with mock.patch("megatron.model.attention.attend", own_keys_only):
         return run_engine(case, mesh)

@@ -110,15 +110,8 @@ def random_batches(
         starts = (position * ends.roll(1, dims=1)).cummax(dim=1).values
         mask = ~ends if config.data.eod_mask_loss else torch.ones(shape)
         position_ids = position - starts if config.data.reset_position_ids else position.contiguous()
-        batches.append(
-            Batch(
-                tokens=tokens.to(device),
-                labels=labels.to(device),
-                loss_mask=mask.to(device, torch.float32),
-                position_ids=position_ids.to(device),
-                first_keys=starts if config.data.reset_attention_mask else None,
-            )
-        )
+        first_keys = starts if config.data.reset_attention_mask else None
+        batches.append(Batch(tokens, labels, mask.float(), position_ids, first_keys).to(device))
     return batches
 
 
