@@ -4,6 +4,9 @@ A row of codes is one byte for each value, and then each block's scale in bf16, 
 be short. Before it is rounded, each half is multiplied by a Hadamard matrix, which spreads an outlier over its
 neighbours so that it does not set their step. Sums are taken in fp32 between the rotations.
 
+A rotation would also spread rounding errors over a block's zeros, and Adam turns any gradient into a step. So a block
+that holds a zero is not rotated, and its scale is negative to say so. A zero then arrives as zero, also in a sum.
+
 An infinity or NaN spoils its block's scale, so the whole block arrives as NaN, where loss scales and checks find it.
 """
 
@@ -66,15 +69,18 @@ def convert(source: Tensor, target: Tensor, width: int) -> None:
     for start in range(0, rows if width else 0, band):
         stop = min(start + band, rows)
         if reads_codes:
-            blocks = _sum(source[:, start:stop], width)
+            rotated, plain, stays_plain = _sums(source[:, start:stop], width)
         else:
             values = _padded(source.view(-1)[start * width : stop * width].float(), (stop - start) * width)
-            blocks = _in_blocks(_rotate(values, size).view(-1, width))
+            rotated, plain = None, _in_blocks(values.view(-1, width), fill=1)
+            stays_plain = plain.abs().amin(2, keepdim=True) == 0
         if writes_codes:
-            _round(blocks, target[start:stop], width)
+            blocks = _rotate(plain, size) if rotated is None else _rotate(plain, size).add_(rotated)
+            _round(torch.where(stays_plain, plain, blocks), stays_plain, target[start:stop], width)
         else:
+            assert rotated is not None
             part = target.view(-1)[start * width : stop * width]
-            torch.mul(_rotate(blocks.flatten(1)[:, :width], size)[: len(part)], 1 / size, out=part)
+            part.copy_(plain.add_(_rotate(rotated, size), alpha=1 / size).flatten(1)[:, :width].flatten()[: len(part)])
 
 
 def _by_device(source: Tensor, target: Tensor, width: int) -> None:
@@ -90,34 +96,39 @@ def _kernel() -> Convert:
     return codec.convert
 
 
-def _round(blocks: Tensor, codes: Tensor, width: int) -> None:
-    scales = blocks.abs().amax(2).mul_(PER_CODE).clamp_(min=SMALLEST_SCALE).bfloat16()
-    codes[:, :width] = blocks.mul_(scales.float().reciprocal_().unsqueeze(2)).round_().flatten(1)[:, :width]
-    codes[:, width:] = scales.view(torch.int8)
+def _round(blocks: Tensor, plain: Tensor, codes: Tensor, width: int) -> None:
+    blocks.flatten(1)[:, width:] = 0
+    scales = blocks.abs().amax(2, keepdim=True).mul_(PER_CODE).clamp_(min=SMALLEST_SCALE)
+    scales = torch.where(plain, -scales, scales).bfloat16()
+    codes[:, :width] = blocks.mul_(scales.float().reciprocal_()).round_().flatten(1)[:, :width]
+    codes[:, width:] = scales.squeeze(2).view(torch.int8)
 
 
-def _sum(terms: Tensor, width: int) -> Tensor:
+def _sums(terms: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each block's sum of its rotated terms, the sum of its plain ones, and whether all are plain."""
     scales = terms.new_empty(*terms.shape[:2], terms.shape[2] - width).copy_(terms[:, :, width:])
     scales = scales.view(torch.bfloat16).float().unsqueeze(3)
-    values = _in_blocks(terms[:, :, :width].float())
-    total = values[0].mul_(scales[0])
-    for index in range(1, len(terms)):  # in the ranks' order, so that every rank gets the same bits
-        total.addcmul_(values[index], scales[index])
-    return total
+    values, totals = _in_blocks(terms[:, :, :width].float()), []
+    for factors in (scales.clamp(min=0), scales.clamp(max=0)):
+        totals.append(values[0] * factors[0])
+        for index in range(1, len(terms)):  # in the ranks' order, so that every rank gets the same bits
+            totals[-1].addcmul_(values[index], factors[index])
+    return totals[0], totals[1], (scales < 0).all(0)
 
 
-def _padded(x: Tensor, length: int) -> Tensor:
-    return x if x.shape[-1] == length else F.pad(x, (0, length - x.shape[-1]))
+def _padded(x: Tensor, length: int, fill: float = 0) -> Tensor:
+    return x if x.shape[-1] == length else F.pad(x, (0, length - x.shape[-1]), value=fill)
 
 
-def _in_blocks(x: Tensor) -> Tensor:
-    return _padded(x, x.shape[-1] + -x.shape[-1] % BLOCK).unflatten(-1, (-1, BLOCK))
+def _in_blocks(x: Tensor, fill: float = 0) -> Tensor:
+    return _padded(x, x.shape[-1] + -x.shape[-1] % BLOCK, fill).unflatten(-1, (-1, BLOCK))
 
 
-def _rotate(x: Tensor, size: int) -> Tensor:
-    """Flat. Twice gives `size` times `x`."""
-    x = x.reshape(-1, size)
-    return torch.mm(x, _hadamard(size, x.device), out=torch.empty_like(x)).view(-1)  # autocast leaves `out=` alone
+def _rotate(blocks: Tensor, size: int) -> Tensor:
+    """Rotating twice gives `size` times the blocks."""
+    x = blocks.reshape(-1, size)
+    rotated = torch.mm(x, _hadamard(size, x.device), out=torch.empty_like(x))  # autocast leaves `out=` alone
+    return rotated.view(blocks.shape)
 
 
 @cache

@@ -48,26 +48,33 @@ def _convert(
     at_value, at_code = row[:, None] * WIDTH + column, row[:, None] * BYTES + column
     at_scale = row * BYTES + WIDTH + 2 * block
 
+    rotated = tl.zeros((TILE, BLOCK), tl.float32)
     if TERMS == 0:
-        x = _rotate(load(SOURCE + at_value, inside & (at_value < size)), ROTATED, TILE, BLOCK)
+        plain = load(SOURCE + at_value, inside & (at_value < size))
+        stays_plain = tl.max((inside & (plain == 0)).to(tl.int32), 1) > 0
     else:
-        x = tl.zeros((TILE, BLOCK), tl.float32)
+        plain, stays_plain = tl.zeros((TILE, BLOCK), tl.float32), row >= 0
         for _ in range(TERMS):
             low = tl.load(SOURCE + at_scale, row < rows, other=0).to(tl.int32) & 0xFF
             high = tl.load(SOURCE + at_scale + 1, row < rows, other=0).to(tl.int32)
-            x += load(SOURCE + at_code, inside) * (high << 24 | low << 16).to(tl.float32, bitcast=True)[:, None]
+            term = load(SOURCE + at_code, inside) * (high << 24 | low << 16).to(tl.float32, bitcast=True)[:, None]
+            plain += tl.where(high[:, None] < 0, term, 0.0)
+            rotated += tl.where(high[:, None] < 0, 0.0, term)
+            stays_plain &= high < 0
             SOURCE += rows * BYTES
 
     if TARGET.dtype.element_ty == tl.int8:
+        x = tl.where(stays_plain[:, None], plain, rotated + _rotate(plain, ROTATED, TILE, BLOCK))
         # Magnitudes are compared as integers, which puts NaN on top.
         largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True) * PER_CODE
         scale = tl.where(largest < SMALLEST, SMALLEST, largest).to(tl.bfloat16).to(tl.float32)
+        scale = tl.where(stays_plain, -scale, scale)
         bits = scale.to(tl.int32, bitcast=True)
         tl.store(TARGET + at_scale, (bits >> 16).to(tl.int8), row < rows)
         tl.store(TARGET + at_scale + 1, (bits >> 24).to(tl.int8), row < rows)
         tl.store(TARGET + at_code, tl.floor(x * (1 / scale)[:, None] + 0.5).to(tl.int8), inside)
     else:
-        x = _rotate(x, ROTATED, TILE, BLOCK) * (1 / ROTATED)
+        x = plain + _rotate(rotated, ROTATED, TILE, BLOCK) * (1 / ROTATED)
         tl.store(TARGET + at_value, x.to(TARGET.dtype.element_ty), inside & (at_value < size))
 
 

@@ -27,7 +27,9 @@ def choose_codec(config: Config, device: torch.device, agree: Callable[[str | No
 def round_trips(kernel: Convert, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Every way through the kernel: a sum of two terms that is rounded once, and one that is rounded twice."""
     codec, generator = Codec(kernel), torch.Generator().manual_seed(0)
-    terms = codec.encode(torch.randn(6, width, generator=generator).to(device, dtype), 6, width).view(2, 3, -1)
+    values = torch.randn(6, width, generator=generator)
+    values[[0, 1, 3], ::5] = 0  # so a sum has two terms that are not rotated, or one, or none
+    terms = codec.encode(values.to(device, dtype), 6, width).view(2, 3, -1)
     outs = torch.zeros(2, 3, width, dtype=dtype, device=device).unbind()
     sums = [codec.decode(codes, width, out) for codes, out in zip((terms, codec.add(terms, width)[None]), outs)]
     return torch.stack(sums).float()

@@ -56,6 +56,19 @@ def test_what_is_not_finite_stays_so_and_spoils_only_its_block(bad, width):
         assert torch.equal(~found.isfinite(), spoilt)
 
 
+@pytest.mark.parametrize("width", [1, 80, 96, 131, 1024])
+def test_a_zero_stays_zero_in_a_sum_and_the_rest_is_within_its_roundings(width):
+    codec, terms = Codec(), drawn(0, 3, 40, width)
+    everywhere = drawn(1, 40, width) > 2.3  # about one in a block
+    everywhere.view(-1)[1000:1080] = True
+    terms[:, everywhere] = 0
+    terms[0, drawn(2, 40, width) > 2.3] = 0  # these blocks are rotated in some terms only
+    codes = torch.stack([codec.encode(each, 40, width) for each in terms])
+    for summed in (codes, codec.add(codes, width)[None]):
+        found = codec.decode(summed, width, torch.empty(40, width))
+        assert not found[everywhere].any() and error(found, terms.sum(0)) < TWICE
+
+
 def test_autocast_changes_nothing():
     with torch.autocast("cpu"):
         found = rounded(drawn(0, 4, 128))

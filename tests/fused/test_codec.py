@@ -19,6 +19,7 @@ from megatron.tools.selfcheck.compare import CPU, Case
 def test_every_way_through_it_gives_the_definitions_values(width, dtype):
     found, wanted = (round_trips(kernel, width, dtype, CPU) for kernel in (codec.convert, convert))
     assert (found - wanted).norm() < 0.002 * wanted.norm()  # a rounding is 0.006
+    assert not found[:, 0, ::5].any()
 
 
 def test_they_write_one_format_with_zeros_past_the_end_and_keep_what_is_not_finite():
