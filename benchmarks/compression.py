@@ -39,6 +39,7 @@ from megatron.engine.trials import Setting
 from megatron.errors import run_command
 from megatron.launch import startup
 from megatron.launch.place import locate
+from megatron.parallel.host_group import from_all_ranks
 from megatron.text import table
 from megatron.trainer.session import opened
 
@@ -132,9 +133,10 @@ def training(seeds: int, extra: Sequence[str]) -> None:
         tokenizer.train_from_iterator(files, vocab_size=1024, show_progress=False)
         ids = torch.tensor([each for text in tokenizer.encode_batch(files) for each in text.ids])
         samples = ids[: len(ids) // 65 * 65].view(-1, 65)
-        shared = [samples[torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))], tempfile.mkdtemp()]
-    dist.broadcast_object_list(shared)
-    samples, folder = shared
+        order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))
+        shared = [samples[order].tolist(), tempfile.mkdtemp()]
+    rows, folder = from_all_ranks(shared)[0]
+    samples = torch.tensor(rows)
     losses: dict[str, list[float]] = {"exact": [], "int8": []}
     for seed in range(1, seeds + 1):
         for name, found in losses.items():

@@ -9,9 +9,6 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
-
-import torch.distributed as dist
 
 from benchmarks import job
 from benchmarks.contenders import Contender, is_limited, shape_of
@@ -26,6 +23,7 @@ from megatron.engine.auto_split import race
 from megatron.engine.trials import candidates
 from megatron.errors import UserError
 from megatron.launch import startup
+from megatron.parallel.host_group import from_all_ranks
 
 
 def count_micro_batches(config: Config) -> int:
@@ -133,10 +131,9 @@ class Contest:
             return {}
         if self.device.type != "cpu" or os.environ.get("LOCAL_WORLD_SIZE") != str(self.config.world_size):
             raise UserError("the peers are set up for the CPUs of one machine; leave them out, or hide the GPUs.")
-        folder: list[Any] = [cleanup.enter_context(tempfile.TemporaryDirectory())]
-        dist.broadcast_object_list(folder)
+        folder = from_all_ranks(cleanup.enter_context(tempfile.TemporaryDirectory()))[0]
         peers = {}
         for name in names:
-            peers[name] = Peer(name, shape_of(self.config, self.micro_batches), Path(folder[0], name))
+            peers[name] = Peer(name, shape_of(self.config, self.micro_batches), Path(folder, name))
             cleanup.callback(peers[name].close)
         return peers

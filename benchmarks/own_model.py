@@ -34,6 +34,7 @@ from domino.slices import SplitDim
 from domino.tuner import Quartiles, slowest, speed, take_turns, timed
 from megatron.errors import UserError, run_command
 from megatron.launch import startup
+from megatron.parallel.host_group import from_all_ranks
 from megatron.parallel.mesh import Mesh
 
 BASELINE, PEER = "baseline", "tp_plan"
@@ -74,12 +75,11 @@ def load(args: argparse.Namespace, mesh: Mesh) -> dict[str, Any]:
         }
     )
     with tempfile.TemporaryDirectory() as own:
-        folder = [own]
         if mesh.rank == 0:
             torch.manual_seed(0)
             LlamaForCausalLM(config).save_pretrained(own)
-        dist.broadcast_object_list(folder)
-        read: Any = partial(LlamaForCausalLM.from_pretrained, folder[0], dtype=torch.bfloat16 if args.bf16 else "auto")
+        folder = from_all_ranks(own)[0]
+        read: Any = partial(LlamaForCausalLM.from_pretrained, folder, dtype=torch.bfloat16 if args.bf16 else "auto")
         models = {PEER: read(distributed_config=DistributedConfig(tp_size=mesh.tp.size))}
         models |= {dim: domino.parallelize(read(), mesh.tp, dim).to(mesh.device) for dim in SPLITS}
         slowest(0.0, mesh.device)

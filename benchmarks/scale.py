@@ -3,7 +3,7 @@
     python benchmarks/scale.py [--ranks 256 1024 4096] [--layers 32] [--folder DIR]
 
 The model is Llama 3 8B. The checkpoint is Adam's state under ZeRO 1 over all ranks, which has the most pieces. Every
-rank's file is written by the real writer, one after another, and their reports are pickled and merged along the tree.
+rank's file is written by the real writer, one after another, and their reports are encoded and merged along the tree.
 Matrices keep their rows but have one column, so the metadata is whole and the values are few. Start-up is at TP 8 and
 PP 8, with a process group that sends nothing. No figure includes a network or a shared file system. Linux only.
 """
@@ -11,7 +11,6 @@ PP 8, with a process group that sends nothing. No figure includes a network or a
 import argparse
 import io
 import multiprocessing
-import pickle
 import sys
 import tempfile
 import time
@@ -32,6 +31,7 @@ from megatron.checkpoint import native
 from megatron.checkpoint.folder import SaveFolder
 from megatron.checkpoint.opening import open_existing
 from megatron.checkpoint.saver import Saver
+from megatron.parallel.messages import decode, encode
 from megatron.parallel.shards import Shard
 from megatron.parallel.tree import reporting_to
 from megatron.reporting.stragglers import Stragglers, Vitals
@@ -84,7 +84,7 @@ class Root:
         self.reports: list[bytes] = []
 
     def together(self, work: Callable[[], Any], then: Callable[[Any], Any], merge: Any = list) -> Any:
-        return then(merge([work(), *map(pickle.loads, self.reports)]))
+        return then(merge([work(), *map(decode, self.reports)]))
 
 
 def save(model: Model, ranks: int, folder: Path) -> dict[str, object]:
@@ -95,7 +95,7 @@ def save(model: Model, ranks: int, folder: Path) -> dict[str, object]:
     def report(rank: int) -> bytes:
         own = native.write_rank(draft, rank, native.pieces_of_shards(model.state(rank, ranks)))
         below, start = [report(other) for other in reporting_to(rank, ranks)], time.process_time()
-        sent = pickle.dumps(native.Written.merged([own, *map(pickle.loads, below)]) if below else own)
+        sent = encode(native.Written.merged([own, *map(decode, below)]) if below else own)
         merges.append(time.process_time() - start)
         return sent
 

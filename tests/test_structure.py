@@ -1,6 +1,7 @@
 """The rules that keep the source readable: what imports what, how large a folder is, and where private names stand."""
 
 import ast
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -52,6 +53,18 @@ def test_each_folder_is_small_and_says_its_job():
     assert {folder: count for folder, count in sizes.items() if count > 21} == {}
     assert [path for folder in sizes if (path := folder / "__init__.py") not in SOURCES] == []
     assert [path for path, tree in SOURCES.items() if not ast.get_docstring(tree)] == []
+
+
+def test_nothing_from_another_rank_is_unpickled():
+    """PyTorch's collectives of objects unpickle. Megatron's checkpoints are pickles, which one module reads safely."""
+    found = [
+        f"{path}:{node.lineno}"
+        for path, tree in SOURCES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute)
+        and re.fullmatch(r"pickle\.loads?|(dist|torch\.distributed)\.\w+_object(_list)?", ast.unparse(node))
+    ]
+    assert found == []
 
 
 def private_names(tree):

@@ -19,6 +19,7 @@ from benchmarks.gpu_parts import jobs, require
 from megatron.api import train
 from megatron.config import parse
 from megatron.launch import startup
+from megatron.parallel.host_group import from_all_ranks
 from megatron.tools.selfcheck.ranks import shared_backend
 from megatron.tools.selfcheck.results import training_precision
 
@@ -93,8 +94,7 @@ def _rank(rank: int, ranks: int, layout: str, title: str, folder: Path) -> None:
     (slices,) = {
         row.get("slices", 1) for row in map(json.loads, (folder / "default.jsonl").open()) if "grad_norm" in row
     }
-    chosen: list[str] = ["none" if slices == 1 else "seq" if "auto: seq" in text else "batch"]
-    dist.broadcast_object_list(chosen)
+    chosen = from_all_ranks("none" if slices == 1 else "seq" if "auto: seq" in text else "batch")
     split = f"--input-split-dim {chosen[0]}"
     plain, _ = run("plain", f"{split} {PLAIN}")
     judge("the default against eager PyTorch", tuned, plain, 0.1, text)

@@ -17,7 +17,8 @@ LAUNCHERS = (
     # The step's size, not SLURM_NTASKS: plain `python` in a batch script is one rank, whatever was allocated.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
-DEFAULT_PORT = 29500
+LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")  # the ranks on this machine
+LOOPBACK, DEFAULT_PORT = "127.0.0.1", 29500
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Place:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
-    master: str = "127.0.0.1"
+    master: str = LOOPBACK
     port: int = DEFAULT_PORT
     launcher: Launcher | None = field(default_factory=lambda: find_launcher(os.environ), compare=False)
 
@@ -34,14 +35,19 @@ class Place:
         """The last rank writes the logs, as in Megatron."""
         return self.rank == self.world_size - 1
 
+    @property
+    def one_machine(self) -> bool:
+        """Whether all ranks are on this machine. The job then listens on the loopback address only."""
+        return self.master == LOOPBACK
+
 
 def locate(env: Mapping[str, str] = os.environ) -> Place:
     """If the caller has made a process group, its rank and size override the environment."""
     local_rank = next((number(env, name) for _, _, name in LAUNCHERS if name in env), None)
     if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
-        rank = dist.get_rank()
-        host = env.get("MASTER_ADDR") or Place.master
-        return Place(rank, dist.get_world_size(), rank if local_rank is None else local_rank, host)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        host = master(env, size) if env.get("MASTER_ADDR") else LOOPBACK
+        return Place(rank, size, rank if local_rank is None else local_rank, host)
     launchers = [names for names in LAUNCHERS if names[0] in env and names[1] in env]
     # Scripts often export WORLD_SIZE and leave the rank to srun or mpirun. Alone, it would train N separate models.
     if not launchers and number(env, "WORLD_SIZE", 1) > 1:
@@ -71,15 +77,22 @@ def number(env: Mapping[str, str], name: str, default: int = 0) -> int:
     return int(text)
 
 
+def on_one_machine(env: Mapping[str, str], size: int) -> bool:
+    if size == 1 or re.fullmatch(r"localhost|::1|127(\.\d+){3}", env.get("MASTER_ADDR", "").lower()):
+        return True
+    if counts := [env[name] for name in LOCAL_SIZES if name in env]:
+        return counts[0] == str(size)
+    return env.get("SLURM_STEP_NUM_NODES") == "1" and env.get("SLURM_STEP_NUM_TASKS") == str(size)
+
+
 def master(env: Mapping[str, str], size: int) -> str:
-    """The host of rank 0."""
+    """Returns the host of rank 0."""
+    if on_one_machine(env, size):
+        return LOOPBACK
     if env.get("MASTER_ADDR"):
         return env["MASTER_ADDR"]
-    local_sizes = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-    if any(env.get(name) == str(size) for name in local_sizes):
-        return "127.0.0.1"
     # Under mpirun a SLURM step holds only MPI's daemons on the other nodes, and rank 0 is on the job's first node.
-    step_nodes = None if any(name in env for name in local_sizes[1:]) else env.get("SLURM_STEP_NODELIST")
+    step_nodes = None if any(name in env for name in LOCAL_SIZES[1:]) else env.get("SLURM_STEP_NODELIST")
     if nodes := step_nodes or env.get("SLURM_JOB_NODELIST"):
         return first_host(nodes)
     raise UserError(

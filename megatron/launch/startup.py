@@ -3,6 +3,7 @@
 import ctypes
 import os
 import socket
+import sys
 from collections.abc import MutableMapping
 from datetime import timedelta
 
@@ -37,10 +38,12 @@ def open_store(place: Place, timeout_s: float) -> dist.Store:
         return dist.HashStore()
     hosting = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
-        return dist.TCPStore(
-            place.master, place.port, place.world_size, hosting, timedelta(seconds=timeout_s), wait_for_workers=False
-        )
-    except dist.DistError as error:
+        listener = None  # without one, the store listens on every address
+        if hosting and place.one_machine:
+            listener = socket.create_server((place.master, place.port), backlog=socket.SOMAXCONN).detach()
+        meeting = place.master, place.port, place.world_size, hosting, timedelta(seconds=timeout_s)
+        return dist.TCPStore(*meeting, wait_for_workers=False, master_listen_fd=listener)
+    except (dist.DistError, OSError) as error:
         if hosting:
             raise UserError(
                 f"Rank 0 cannot serve at {place.master}:{place.port} ({error}). Set another MASTER_PORT."
@@ -54,6 +57,8 @@ def open_store(place: Place, timeout_s: float) -> dist.Store:
 def start(config: Config, store: dist.Store | None = None) -> torch.device:
     """Collective. A default group that already exists is kept."""
     place = locate()
+    if place.one_machine:
+        keep_to_loopback(os.environ)
     device = choose_device(place, torch.cuda.device_count())
     if device.type == "cuda":
         # CUDA reads its variables once, when it starts; counting devices does not start it.
@@ -71,6 +76,12 @@ def start(config: Config, store: dist.Store | None = None) -> torch.device:
             claim(store, f"{host} {torch.cuda.get_device_properties(device).uuid}")
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout)
     return device
+
+
+def keep_to_loopback(env: MutableMapping[str, str]) -> None:
+    """Left alone, gloo listens on the address of the host's name, and NCCL on the first network interface."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        env.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
 
 
 def choose_device(place: Place, gpus: int) -> torch.device:

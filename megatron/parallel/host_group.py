@@ -4,7 +4,6 @@ Every rank reports to a root, which decides and announces its decision. Both tra
 group has a socket between any two of its ranks, so each team of the tree has a group, and none spans the job.
 """
 
-import pickle
 import sys
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +17,9 @@ import torch
 import torch.distributed as dist
 
 from domino import private
+from domino.group import backend_of
 from megatron.errors import UserError
+from megatron.parallel.messages import decode, encode
 from megatron.parallel.tree import teams_of
 
 T = TypeVar("T")
@@ -27,10 +28,17 @@ HEAD_BYTES = 512  # gloo must know a message's size. One of this size has its le
 
 
 def from_all_ranks(value: T) -> list[T]:
-    """Over the default group, when nothing is queued on the device. Each rank's cost grows with the job."""
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    """Returns every rank's value. It uses the default group, so nothing may be queued on the device.
+
+    Each rank's cost grows with the job.
+    """
+    content, device = bytearray(encode(value)), "cuda" if backend_of() == "nccl" else "cpu"
+    longest = torch.tensor(len(content), device=device)
+    dist.all_reduce(longest, dist.ReduceOp.MAX)
+    own = torch.frombuffer(content.ljust(int(longest)), dtype=torch.uint8).to(device)
+    every = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(every, own)
+    return [decode(each.cpu().numpy().tobytes()) for each in every]
 
 
 @contextmanager
@@ -115,7 +123,7 @@ class HostGroup:
         if self.leads and not isinstance(verdict, _Failure):
             verdict = _outcome(partial(then, verdict))
         if isinstance(verdict := self.share(verdict), _Failure):
-            raise verdict.kind(verdict.text)
+            raise _error_classes().get(verdict.kind, UserError)(verdict.text)
         return verdict
 
     def close(self) -> None:
@@ -125,7 +133,7 @@ class HostGroup:
 
 def _send(value: object, peers: Sequence[Peer]) -> None:
     if peers:
-        content = pickle.dumps(value)
+        content = encode(value)
         message = bytearray(len(content).to_bytes(8, "little") + content).ljust(HEAD_BYTES)
         parts = torch.frombuffer(message, dtype=torch.uint8).tensor_split([HEAD_BYTES])
         sends = [group.send([part], to, tag) for group, to in peers for tag, part in enumerate(parts) if len(part)]
@@ -145,7 +153,7 @@ def _receive(peers: Sequence[Peer]) -> list[Any]:
         if (missing := 8 + int.from_bytes(head[:8], "little") - HEAD_BYTES) > 0:
             rest, work = post(peer, missing, 1)
             work.wait()
-        values.append(pickle.loads(head[8:] + rest))
+        values.append(decode(head[8:] + rest))
     return values
 
 
@@ -154,17 +162,22 @@ def _joined(lists: list[list[T]]) -> list[T]:
 
 
 class _Failure(NamedTuple):
-    kind: type[Exception]
+    kind: str  # the name of the exception's class
     text: str
+
+
+def _error_classes() -> dict[str, type[Exception]]:
+    return {kind.__name__: kind for kind in (OSError, RuntimeError, *UserError.__subclasses__())}
 
 
 def _outcome(work: Callable[[], Any]) -> Any:
     try:
         return work()
     except UserError as error:
-        return _Failure(type(error), str(error))
+        return _Failure(type(error).__name__, str(error))
     except OSError as error:
-        return _Failure(OSError, f"{error.strerror or error} on rank {dist.get_rank()} ({error.filename or 'writing'})")
+        text = f"{error.strerror or error} on rank {dist.get_rank()} ({error.filename or 'writing'})"
+        return _Failure("OSError", text)
     except Exception as error:  # a fault of ours: show where, and still tell the other ranks
         sys.excepthook(type(error), error, error.__traceback__)
-        return _Failure(RuntimeError, f"rank {dist.get_rank()}: {error!r}")
+        return _Failure("RuntimeError", f"rank {dist.get_rank()}: {error!r}")

@@ -19,6 +19,7 @@ from domino.slices import share
 from megatron.config import Config
 from megatron.config.layout import WEIGHT_CLASSES, Layout, kv_heads_of
 from megatron.parallel.codec import choose_codec
+from megatron.parallel.host_group import from_all_ranks
 from megatron.parallel.nccl import nccl_options
 from megatron.spec.graphs import high_priority_groups
 from megatron.spec.weights import Position
@@ -85,7 +86,9 @@ class Mesh:
     @contextmanager
     def compressing(self, training: bool) -> Iterator[None]:
         """The groups that carry activations have their codec during training's passes alone."""
-        carriers = [self.tp, self.cp, self.ep, *self.channels.values()] * (training and self.compression.activations)
+        carriers = []
+        if training and self.compression.activations:
+            carriers = [self.tp, self.cp, self.ep, *self.channels.values()]
         try:
             for group in carriers:
                 group.codec = self.codec
@@ -101,14 +104,14 @@ class Mesh:
         return x
 
     def any_failure(self, failure: str | None) -> str | None:
-        """Collective. The first rank's that has one, so that all ranks take the same way out."""
+        """Returns the first rank's failure, if any has one, so that all take the same way out. All ranks call it."""
         first = torch.tensor(self.world.size if failure is None else self.rank, device=self.device)
         dist.all_reduce(first, dist.ReduceOp.MIN)
         if (source := int(first)) == self.world.size:
             return None
-        box = [failure]
-        dist.broadcast_object_list(box, source, device=self.device)
-        return f"on rank {source}, {box[0]}" if self.world.size > 1 else box[0]
+        if self.world.size == 1:
+            return failure
+        return f"on rank {source}, {from_all_ranks(failure if self.rank == source else None)[source]}"
 
     def release_graphs(self) -> None:
         """NCCL waits for ever to destroy or abort a group while a CUDA graph holds one of its collectives."""

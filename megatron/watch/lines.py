@@ -93,9 +93,8 @@ def gather_lines(store: dist.Store, place: Place, timeout_s: float) -> tuple[str
     collectors: dict[int, tuple[str, int] | None] = {0: None}
     if place.world_size == 1:
         return token, lines
-    local, dual = place.master in ("127.0.0.1", "localhost"), socket.has_dualstack_ipv6()
-    if local or not dual:
-        listener = socket.create_server(("127.0.0.1" if local else "", 0), backlog=place.world_size)
+    if place.one_machine or not socket.has_dualstack_ipv6():
+        listener = socket.create_server((place.master if place.one_machine else "", 0), backlog=place.world_size)
     else:
         listener = socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=place.world_size)
     with listener:

@@ -1,4 +1,7 @@
+import os
 import socket
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +12,8 @@ from megatron.errors import UserError
 from megatron.job.build import spread_warning
 from megatron.launch import startup
 from megatron.launch.place import Place, first_host, locate
+from megatron.trainer.session import opened
+from tests.ranks import run_ranks
 from tests.trainer.jobs import TINY
 
 SRUN = {
@@ -35,6 +40,10 @@ MPIRUN = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_W
         (SRUN | {"RANK": "11", "WORLD_SIZE": "16"}, Place(11, 16, 3, "gpu07", 21234)),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "16", "SLURM_JOB_ID": "1"}, Place()),  # the batch script itself
         (MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, Place(1, 4, 1)),
+        (TORCHRUN | {"LOCAL_WORLD_SIZE": "8"}, Place(5, 8, 1, "127.0.0.1", 6000)),
+        (TORCHRUN | {"MASTER_ADDR": "LocalHost"}, Place(5, 8, 1, "127.0.0.1", 6000)),
+        (SRUN | {"SLURM_STEP_NUM_NODES": "1", "MASTER_ADDR": "gpu07"}, Place(11, 16, 3, "127.0.0.1", 21234)),
+        (SRUN | {"SLURM_STEP_NUM_NODES": "1"} | TORCHRUN, Place(5, 8, 1, "head", 6000)),  # an srun for each node
         (SRUN | MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, Place(1, 4, 1, "gpu06", 21234)),
         ({"PMI_RANK": "2", "PMI_SIZE": "4", "MPI_LOCALRANKID": "0", "MASTER_ADDR": "head"}, Place(2, 4, 0, "head")),
     ],
@@ -115,6 +124,30 @@ def test_one_connection_is_pointed_out_to_expert_parallelism_on_any_gpu(old_gpu)
     config = parse([*TINY, "--num-experts", "4", "--expert-model-parallel-size", "2"], 2)
     startup.prepare_cuda(config, env := {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, old_gpu)
     assert "set it to 32" in startup.cuda_notices(config, env, old_gpu)[-1]
+
+
+def listening_addresses():
+    """Those of this process's own TCP sockets, as /proc writes them."""
+    own = {os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.exists()}
+    tables = [path for name in ("tcp", "tcp6") if (path := Path("/proc/self/net", name)).exists()]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    return [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+
+
+def addresses_of_a_job(port):
+    torch.distributed.destroy_process_group()
+    del os.environ["GLOO_SOCKET_IFNAME"]
+    os.environ.update(MASTER_ADDR=socket.gethostname(), MASTER_PORT=str(port))
+    with opened(parse([*TINY, "--tensor-model-parallel-size", "2"], 2), locate()):
+        return listening_addresses(), os.environ["NCCL_SOCKET_IFNAME"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_job_on_one_machine_listens_on_loopback_only():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    for addresses, interface in run_ranks(2, addresses_of_a_job, port):
+        assert set(addresses) == {"0100007F"} and interface == "lo"
 
 
 def test_a_port_in_use_is_named():
