@@ -8,8 +8,9 @@ of 16. Each matrix enters two matmuls, once in each orientation. So it is quanti
 zeros, and backward keeps the input's FP8 transpose in place of the input.
 """
 
+import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -21,6 +22,13 @@ from domino.linear import Matmuls
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 SMALLEST_MAXIMUM = 1e-30  # what a matrix of zeros is scaled by
+ALIGNMENT = 256  # bytes, which cuBLAS's fastest kernels want. A padded matrix is a multiple of it.
+
+New = Callable[..., Tensor]  # takes a shape and a `dtype`, as `Tensor.new_empty` does
+
+
+def _padded(size: int) -> int:
+    return size + -size % 16
 
 
 class Quantised(NamedTuple):
@@ -34,12 +42,15 @@ class Quantised(NamedTuple):
     format: torch.dtype
 
     @classmethod
-    def empty(cls, x: Tensor, format: torch.dtype, by_row: bool = True, by_column: bool = True) -> "Quantised":
-        rows, columns = (size + -size % 16 for size in x.shape)
+    def empty(
+        cls, x: Tensor, format: torch.dtype, by_row: bool = True, by_column: bool = True, new: New | None = None
+    ) -> "Quantised":
+        """Returns room for `x`, whose memory comes from `new` or else from PyTorch's allocator."""
+        (rows, columns), new = map(_padded, x.shape), new or x.new_empty
         return cls(
-            x.new_empty(rows, columns, dtype=format) if by_row else None,
-            x.new_empty(columns, rows, dtype=format) if by_column else None,
-            x.new_empty((), dtype=torch.float32),
+            new((rows, columns), dtype=format) if by_row else None,
+            new((columns, rows), dtype=format) if by_column else None,
+            new((), dtype=torch.float32),
             x.shape,
             x.dtype,
             format,
@@ -57,6 +68,7 @@ class Quantised(NamedTuple):
 
 
 Quantise = Callable[[Tensor, Quantised], Quantised]
+AddProduct = Callable[[Tensor, Quantised, Quantised], None]
 
 
 def quantise(x: Tensor, into: Quantised) -> Quantised:
@@ -70,6 +82,11 @@ def quantise(x: Tensor, into: Quantised) -> Quantised:
         if target is not None:
             target.copy_(source)
     return into
+
+
+def add_product(into: Tensor, grad: Quantised, x: Quantised) -> None:
+    """Adds the transpose of `grad` times `x`. PyTorch's FP8 matmul cannot add, so this takes a second pass."""
+    into.add_(_matmul(grad.by_column, x.by_column, grad.scale, x.scale, into.shape, torch.float32))
 
 
 def with_maximum(x: Tensor, maximum: Tensor | None) -> Tensor:
@@ -88,26 +105,63 @@ def known_maximum(x: Tensor) -> Tensor | None:
     return maximum if version == private.version(x) else None
 
 
+class _Reserved:
+    """One block of memory, handed out piece by piece. What no longer fits comes from PyTorch's allocator."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._rest = torch.empty(size, dtype=torch.uint8, device=device)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._rest):
+            return self._rest.new_empty(shape, dtype=dtype)
+        piece, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
+        return piece.view(dtype).view(shape)
+
+
 class Fp8Matmuls(Matmuls):
     """Weights and activations are E4M3. Gradients are too, or the wider-ranged E5M2 in the `hybrid` format.
 
     A weight is quantised on its first use and kept for all slices. After `forget` it is quantised again into the same
-    memory, where a CUDA graph expects it. `capacity` limits how many are kept, for weights that are themselves in
-    memory only while their layer runs; those are quantised in the one orientation that the pass needs.
+    memory, where a CUDA graph expects it.
+
+    A `capacity` is for weights that are themselves in memory only while their layer runs. At most that many copies are
+    kept, each in the one orientation that the pass needs, and none beyond `pass_ended`.
     """
 
     def __init__(
-        self, format: Literal["e4m3", "hybrid"] = "hybrid", capacity: int | None = None, quantise: Quantise = quantise
+        self,
+        format: Literal["e4m3", "hybrid"] = "hybrid",
+        capacity: int | None = None,
+        quantise: Quantise = quantise,
+        add_product: AddProduct = add_product,
     ) -> None:
         self._grad_format = {"e4m3": E4M3, "hybrid": E5M2}[format]
         self._capacity = capacity
-        self._quantise = quantise
+        self._quantise, self._add_product = quantise, add_product
         self._weights: OrderedDict[tuple[object, ...], tuple[Tensor, Quantised]] = OrderedDict()
         self._current: set[tuple[object, ...]] = set()
+        self._reserved: _Reserved | None = None
+
+    def reserve(self, shapes: Iterable[tuple[int, int]], device: torch.device, chunks: int = 1) -> None:
+        """Takes memory now for the lasting copies of weights of these shapes, each used in up to `chunks` of rows.
+
+        During a pass, the allocator would cut the copies out of blocks that activations have just left. It could then
+        never give the rest of those blocks to another stream or to a CUDA graph.
+        """
+        if self._capacity is None:
+            codes = [(_padded(rows) + 16 * (chunks - 1)) * _padded(columns) for rows, columns in shapes]
+            self._reserved = _Reserved(sum(2 * size + chunks * ALIGNMENT for size in codes), device)
 
     def forget(self) -> None:
         """Call this whenever the weights have changed."""
         self._current.clear()
+
+    def pass_ended(self) -> None:
+        """Call this after each forward and each backward, so that no CUDA graph uses another one's temporary copies."""
+        if self._capacity is not None:
+            self._weights.clear()
+            self._current.clear()
 
     def prepare_input(self, x: Tensor, stored: bool) -> tuple[Any, Any]:
         if not x.numel():
@@ -137,7 +191,7 @@ class Fp8Matmuls(Matmuls):
     def add_weight_grad(self, into: Tensor, grad: Any, x: Any) -> None:
         if 0 not in (*grad.shape, *x.shape):
             a, b = self.ready(grad, self._grad_format, False, True), self.ready(x, E4M3, False, True)
-            into.add_(_matmul(a.by_column, b.by_column, a.scale, b.scale, into.shape, torch.float32))
+            self._add_product(into, a, b)
 
     def ready(self, x: Tensor | Quantised, format: torch.dtype, by_row: bool, by_column: bool) -> Quantised:
         return x if isinstance(x, Quantised) else self._quantise(x, Quantised.empty(x, format, by_row, by_column))
@@ -148,7 +202,8 @@ class Fp8Matmuls(Matmuls):
         sides = (True, True) if self._capacity is None else (by_row, not by_row)
         key = id(owner), weight.storage_offset(), weight.shape, sides
         if key not in self._weights:
-            self._weights[key] = owner, Quantised.empty(weight, E4M3, *sides)  # holding `owner` reserves its id
+            new = self._reserved.take if self._reserved else None
+            self._weights[key] = owner, Quantised.empty(weight, E4M3, *sides, new)  # holding `owner` reserves its id
             if self._capacity is not None and len(self._weights) > self._capacity:
                 self._current.discard(self._weights.popitem(last=False)[0])
         if key not in self._current:

@@ -1,6 +1,7 @@
 """Grouped matmuls, in any type from FP8 to fp32, that find each expert's rows on the device.
 
-The weights' gradients are one launch, which adds into their fp32 buffer. PyTorch's grouped matmul cannot do that.
+The weights' gradients are one launch, which adds into their fp32 buffer. PyTorch's grouped matmul cannot do that,
+and nor can its FP8 matmul, so a dense FP8 layer uses the same kernel, as a group of one.
 """
 
 from typing import Any
@@ -9,10 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from domino import fp8
 from domino.fused.common import INTERPRETED, blocks, launch, load, power_of_2, program
 from megatron.fused.expert_reference import Scales
 
 ON_CPU = tl.constexpr(INTERPRETED)
+BAND = tl.constexpr(8)  # rows of tiles whose programs run together, and so find each other's operands in the L2 cache
+# A second pass over a gradient costs the same for any number of tokens. Beyond this many, by estimate, that is less
+# than what cuBLAS's faster matmul saves.
+MOST_FP8_TOKENS = 8192
 
 
 @triton.jit
@@ -90,12 +96,21 @@ def _add_products(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """FP8 operands, which have scales, lie column by column, and each expert has a multiple of 16 rows."""
+    """FP8 operands, which have scales, lie column by column, and each expert has a multiple of 16 rows.
+
+    Without `ENDS` there is one expert, which has all rows.
+    """
+    down: tl.constexpr = (OUTS + TILE - 1) // TILE
     across: tl.constexpr = (INS + TILE - 1) // TILE
     expert, inner = program(1), tl.arange(0, STEP)
-    out = program(0) // across * TILE + tl.arange(0, TILE)[:, None]
-    column = program(0) % across * TILE + tl.arange(0, TILE)[None, :]
-    start, stop = tl.load(ENDS + expert - 1, expert > 0, 0).to(tl.int64), tl.load(ENDS + expert).to(tl.int64)
+    band_start, in_band = program(0) // (BAND * across) * BAND, program(0) % (BAND * across)
+    height = tl.minimum(down - band_start, BAND)
+    out = (band_start + in_band % height) * TILE + tl.arange(0, TILE)[:, None]
+    column = in_band // height * TILE + tl.arange(0, TILE)[None, :]
+    if ENDS is None:
+        start, stop = tl.zeros((), tl.int64), rows
+    else:
+        start, stop = tl.load(ENDS + expert - 1, expert > 0, 0).to(tl.int64), tl.load(ENDS + expert).to(tl.int64)
     if SCALE is None:
         grads, xs = GRAD + out + inner[None, :] * OUTS, X + inner[:, None] * INS + column
     else:
@@ -115,7 +130,12 @@ def _add_products(
         if SCALE is not None:
             total *= tl.load(GRAD_SCALE) * tl.load(SCALE)
         at = INTO + expert * EXPERT_STRIDE + out * INS + column
-        tl.store(at, (load(at, outs & ins) + total).to(INTO.dtype.element_ty), outs & ins)
+        if INTO.dtype.element_ty == tl.float32:
+            # The L2 cache adds, so no register holds the old value and nothing waits for it. Each entry gets one
+            # addition, so the result repeats exactly.
+            tl.atomic_add(at, total, outs & ins, sem="relaxed")
+        else:
+            tl.store(at, (load(at, outs & ins) + total).to(INTO.dtype.element_ty), outs & ins)
 
 
 def _tiling(x: Tensor) -> dict[str, Any]:
@@ -132,8 +152,17 @@ def multiply(x: Tensor, weights: Tensor, ends: Tensor, bias: Tensor | None, scal
     return out
 
 
-def add_products(into: Tensor, grad: Tensor, x: Tensor, ends: Tensor, scales: Scales) -> None:
+def add_products(into: Tensor, grad: Tensor, x: Tensor, ends: Tensor | None, scales: Scales) -> None:
     tiling, (experts, outs, ins) = _tiling(x), into.shape
     grid = blocks(outs, tiling["TILE"]) * blocks(ins, tiling["TILE"]) * bool(len(x)), experts
     sizes = len(x), outs, ins, into.stride(0)
     launch(_add_products, grid, into, grad, x, ends, *(scales or (None, None)), *sizes, **tiling)
+
+
+def add_fp8_product(into: Tensor, grad: fp8.Quantised, x: fp8.Quantised) -> None:
+    """Computes `domino.fp8.add_product` in one pass."""
+    assert grad.by_column is not None and x.by_column is not None
+    if x.shape[0] > MOST_FP8_TOKENS:
+        fp8.add_product(into, grad, x)
+    else:
+        add_products(into.unsqueeze(0), grad.by_column.t(), x.by_column.t(), None, (grad.scale, x.scale))

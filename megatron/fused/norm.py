@@ -16,7 +16,9 @@ from megatron.fused import reference
 from megatron.fused.reference import Dropout, NormWeights
 
 MIX_1, MIX_2 = tl.constexpr(masks.MIX_1), tl.constexpr(masks.MIX_2)
-PROGRAMS = 256  # of backward. Each writes its own sum of the gain's gradient, so that the total repeats exactly.
+# Each of backward's programs writes its own sum of the gain's gradient, so that the total repeats exactly. They share
+# this many warps, which all run at once on the 108 multiprocessors that an A100 has, or a collective leaves of an H100.
+BACKWARD_WARPS = 108 * 16
 
 
 @triton.jit
@@ -94,7 +96,7 @@ def _forward(
         store(OUT + at, out, inside, MAXIMUM)
 
 
-@triton.jit(do_not_specialize=["salt"])
+@triton.jit(do_not_specialize=["salt", "rows", "each"])  # so that slices of any size run the build that start-up checks
 def _backward(
     TOTAL: tl.tensor,
     STATISTICS: tl.tensor,
@@ -106,6 +108,7 @@ def _backward(
     PARTIAL: tl.tensor,
     MAXIMUM: tl.tensor,
     rows: tl.int64,
+    each: tl.int64,
     CENTRED: tl.constexpr,
     PLUS_ONE: tl.constexpr,
     SEED: tl.tensor,
@@ -114,23 +117,22 @@ def _backward(
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EACH: tl.constexpr,
 ) -> None:
     column = tl.arange(0, BLOCK)
-    gain = load(GAIN + column, column < WIDTH) + PLUS_ONE
     grad_gain, grad_bias = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    for index in range(EACH):
-        row = program(0) * EACH + index
-        at, inside = row * WIDTH + column, (column < WIDTH) & (row < rows)
-        x, grad, inverse = load(TOTAL + at, inside), load(GRAD_OUT + at, inside), load(STATISTICS + 2 * row, row < rows)
+    row = program(0) * each
+    stop = tl.minimum(row + each, rows)
+    while row < stop:
+        at, inside = row * WIDTH + column, column < WIDTH
+        x, grad, inverse = load(TOTAL + at, inside), load(GRAD_OUT + at, inside), tl.load(STATISTICS + 2 * row)
         if GRAD_TOTAL is not None:
             through = tl.load(GRAD_TOTAL + at, inside)  # before the sums, so that it arrives while they run
         if CENTRED:
-            x -= load(STATISTICS + 2 * row + 1, row < rows)
+            x -= tl.load(STATISTICS + 2 * row + 1)
             grad_bias += grad
         x *= inverse
         grad_gain += grad * x
-        grad *= gain
+        grad *= load(GAIN + column, inside) + PLUS_ONE  # from the cache, since wide rows fill the registers
         grad_x = grad - x * (tl.sum(grad * x) / WIDTH)
         if CENTRED:
             grad_x -= tl.sum(grad) / WIDTH
@@ -142,16 +144,20 @@ def _backward(
         else:
             tl.store(GRAD_X + at, grad_x, inside)
             store(GRAD_BRANCH + at, _dropped(grad_x, row, column, SEED, salt, THRESHOLD, SCALE, WIDTH), inside, MAXIMUM)
+        row += 1
     PARTIAL += program(0) * (1 + CENTRED) * WIDTH + column
     tl.store(PARTIAL, grad_gain, column < WIDTH)
     if CENTRED:
         tl.store(PARTIAL + WIDTH, grad_bias, column < WIDTH)
 
 
-def _run(kernel: Any, programs: int, first: tuple[Any, ...], dropout: Dropout | None, width: int, *last: int) -> None:
+def _warps(width: int) -> int:
+    return min(max(power_of_2(width) // 512, 1), 16)
+
+
+def _run(kernel: Any, programs: int, first: tuple[Any, ...], dropout: Dropout | None, width: int) -> None:
     mask = (None, 0, 0, 1) if dropout is None else (*dropout[1:], masks.threshold(dropout.rate), 1 / (1 - dropout.rate))
-    block = power_of_2(width)
-    launch(kernel, (programs,), *first, *mask, width, block, *last, num_warps=min(max(block // 512, 1), 16))
+    launch(kernel, (programs,), *first, *mask, width, power_of_2(width), num_warps=_warps(width))
 
 
 class _Norm(torch.autograd.Function):
@@ -183,11 +189,11 @@ class _Norm(torch.autograd.Function):
         grad_x, grad_branch = torch.empty_like(total), None
         if added and (donated or dropout is not None or ctx.branch_dtype != total.dtype):
             grad_branch = torch.empty_like(total, dtype=ctx.branch_dtype)
-        each = power_of_2(blocks(rows, PROGRAMS))
+        each = max(blocks(rows * _warps(width), BACKWARD_WARPS), 1)
         partial = statistics.new_empty(blocks(rows, each), 1 + centred, width)
         maximum = new_maximum(total, fp8 and added and not donated)  # an all-reduce in place would outdate it
         tensors = total, statistics, gain, grad_out, grad_total, grad_x, grad_branch, partial, maximum
-        _run(_backward, len(partial), (*tensors, rows, centred, int(plus_one)), dropout, width, each)
+        _run(_backward, len(partial), (*tensors, rows, each, centred, int(plus_one)), dropout, width)
         sums = partial.sum(0)
         grad_branch = with_maximum(grad_x if grad_branch is None else grad_branch, maximum) if added else None
         return grad_x, grad_branch, sums[0], sums[1] if centred else None, None

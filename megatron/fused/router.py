@@ -47,7 +47,7 @@ def _in_best_groups(
     return left & ~closed
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _route(
     LOGITS: tl.tensor,
     BIAS: tl.tensor,
@@ -91,7 +91,7 @@ def _route(
     tl.atomic_add(COUNTS + column, counts, column < EXPERTS, sem="relaxed")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _route_back(
     LOGITS: tl.tensor,
     CHOICES: tl.tensor,

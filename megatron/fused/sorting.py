@@ -12,7 +12,7 @@ from megatron.fused.expert_reference import Order
 KEYS, TILE, WIDEST_BLOCK = 4096, 2048, 1024
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _sort(
     CHOICES: tl.tensor,
     COUNTS: tl.tensor,
@@ -57,7 +57,7 @@ def sort(choices: Tensor, first: int, counts: Tensor, rows: int, multiple: int) 
     return order
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["inputs", "outputs"])
 def _move(
     X: tl.tensor,
     INDICES: tl.tensor,

@@ -33,7 +33,7 @@ from megatron.parallel.store import WeightPrefetch
 from megatron.spec.experts import MoeSpec
 from megatron.spec.model import ModelSpec, PredictionSpec
 from megatron.spec.schedule import recompute_groups
-from megatron.spec.weights import Layer, Stack, Weight
+from megatron.spec.weights import Layer, Stack, Weight, stacked_shape
 
 
 class Auxiliary(Protocol):
@@ -81,6 +81,8 @@ class GPT(nn.Module):
         if parts.model.mtp_num_layers:
             self.auxiliary["predictions"] = Predictions(parts)
         self._trains = {parameter: parameter.requires_grad for parameter in self.parameters()}
+        stacks = [stack for stack in declared(self).values() if stack and stack[0].role == "matrix"]
+        parts.kernels.reserve(map(stacked_shape, stacks), parts.mesh.device, parts.overlap.chunks)
 
     def records(self) -> dict[str, Records]:
         found = {name: declared(unit) | ordinary(unit, self.places[name]) for name, unit in self.units.items()}

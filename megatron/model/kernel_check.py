@@ -1,7 +1,12 @@
-"""Runs two sets of kernels on the same inputs, at the job's own widths and types, forward and backward."""
+"""Runs two sets of kernels on the same inputs, forward and backward, before a job trusts one of them.
+
+Triton builds a kernel anew for each set of types and widths, and for counts that are or are not multiples of 16. So the
+inputs have this rank's own heads, widths and experts, and the check runs the same builds as training.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,145 +14,297 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+import domino
 from domino.fp8 import E4M3, E5M2, Fp8Matmuls, Quantised
+from domino.slices import share
 from megatron.config import Config
-from megatron.config.layout import expert_tensor_size
-from megatron.fused.expert_reference import Rule, count
+from megatron.config.layout import Layout, kv_heads_of
+from megatron.fused.expert_reference import Order, Rule, count
 from megatron.fused.grouped_linear import Grouped, GroupedFp8
 from megatron.fused.reference import AdamSettings, Dropout, Heads, NormWeights, Span
 from megatron.model.rope import Rope
+from megatron.spec.experts import MoeSpec
+from megatron.spec.latent import LatentSpec
 from megatron.spec.model import spec_of
+from megatron.spec.schedule import Overlap
+from megatron.spec.sublayers import AttentionSpec, MlpSpec
+from megatron.spec.weights import Position, Stack, stacked_shape
 
 if TYPE_CHECKING:
     from megatron.model.kernels import Kernels
 
-ROWS, LENGTH = 2, 3
-WIDEST = 1024  # of an expert's matrices
+Results = Iterator[tuple[str, Sequence[Tensor | None]]]
+
+ROWS = 2
+LENGTH = 256  # enough that a program of the norm's backward takes several rows
+BRIEF_LENGTH = 3
+ROUTED = 6  # tokens. Among many, two scores would lie so close that rounding chooses between them.
+DRAWN = 262_139  # random numbers, which a larger tensor repeats. A prime, so that no two of its rows are equal.
+FP8_PRODUCTS = "FP8 matmuls", "grouped FP8 matmuls"
 
 
 def mismatch(
-    kernels: Kernels, references: Kernels, config: Config, device: torch.device, dtype: torch.dtype
+    kernels: Kernels, references: Kernels, sizes: Sizes, device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    """The first kernel that is further from its reference, which runs in fp32, than rounding to `dtype` explains."""
-    found = Inputs(config, device, dtype, dtype).results(kernels)
-    expected = Inputs(config, device, dtype, torch.float32).results(references)
+    """Names the first kernel that is further from its reference, run in fp32, than rounding to `dtype` explains."""
+    found = Inputs(sizes, device, dtype, dtype).results(kernels)
+    expected = Inputs(sizes, device, dtype, torch.float32).results(references)
     for (name, ours), (_, theirs) in zip(found, expected, strict=True):
         for actual, wanted in zip(ours, theirs, strict=True):
-            # Some GPUs round twice on the way to FP8, and may land on the neighbouring code.
-            limit = torch.finfo(actual.dtype).eps if actual.itemsize == 1 else 3 * max(torch.finfo(dtype).eps, 1e-5)
-            limit *= actual.is_floating_point()
-            error = float((actual.float() - wanted.float()).abs().max() / wanted.float().abs().max())
-            if not error <= limit:
+            if actual is None or wanted is None or not actual.numel():
+                continue
+            limit, largest = _limit(name, actual, dtype), torch.linalg.vector_norm(wanted.float(), math.inf)
+            difference = (actual.float() - wanted.float()).abs_().max()
+            if not difference <= limit * largest:
+                error = float(difference / largest)
                 return f"the kernel for {name} is off by {error:.2g} of the largest entry, where {limit:.2g} is allowed"
     return None
+
+
+def _limit(name: str, result: Tensor, dtype: torch.dtype) -> float:
+    if not result.is_floating_point():
+        return 0
+    if result.itemsize == 1:  # some GPUs round twice on the way to FP8, and may land on the neighbouring code
+        return torch.finfo(result.dtype).eps
+    if name in FP8_PRODUCTS:  # their partial sums are short, whatever the job's type
+        return 3 * torch.finfo(torch.bfloat16).eps
+    return 3 * max(torch.finfo(dtype).eps, 1e-5)
+
+
+class Sizes:
+    """What one rank's kernels are built for. `brief` takes few tokens, since Triton's interpreter is slow."""
+
+    def __init__(self, config: Config, rank: int = 0, *, brief: bool = False) -> None:
+        self.config, self.layout = config, Layout.of(config, config.world_size)
+        self.position, self._cp_rank = Position.of(self.layout, rank), self.layout.coordinates(rank)["cp"]
+        self.spec, overlap = spec_of(config), Overlap(config, self.layout)
+        first_slice = domino.split(config.run.micro_batch_size, config.model.seq_length, *overlap.split)[0]
+        self.length = BRIEF_LENGTH if brief else LENGTH + len(first_slice.positions) % 16
+        self.tokens = ROWS * self.length
+
+        self.attentions = list(dict.fromkeys(layer.attention for layer in self.spec.layers))
+        mlps = list(dict.fromkeys(layer.mlp for layer in self.spec.layers))
+        self.mixtures = [each for each in mlps if isinstance(each, MoeSpec)]
+        self.mlps = [each for each in mlps if isinstance(each, MlpSpec)]
+        self.mlps += [each.shared for each in self.mixtures if each.shared]
+
+    def shape(self, stack: Stack) -> tuple[int, int]:
+        return stacked_shape(self.position.place(stack))
+
+    def heads(self, spec: AttentionSpec | LatentSpec) -> range:
+        """Returns the query heads that this rank attends with."""
+        projected = share(spec.heads, self.position.tp, self.position.tp_rank)
+        own = share(len(projected), self.layout.cp, self._cp_rank)
+        return projected[own.start : own.stop]
+
+    def matrices(self) -> list[tuple[int, int]]:
+        """Returns each shape that a matrix of the layers has, apart from the experts'."""
+        stacks = [stack for each in (*self.attentions, *self.mlps) for stack in each.parameters() if stack]
+        return sorted(
+            {self.shape(stack) for stack in stacks if stack[0].role == "matrix" and self.position.place(stack)}
+        )
 
 
 class Inputs:
     """Random tensors of type `dtype`, whose values `rounded` holds exactly."""
 
-    def __init__(self, config: Config, device: torch.device, rounded: torch.dtype, dtype: torch.dtype) -> None:
-        self._config, self._model, self._device = config, config.model, device
+    def __init__(self, sizes: Sizes, device: torch.device, rounded: torch.dtype, dtype: torch.dtype) -> None:
+        self._sizes, self._config, self._model, self._device = sizes, sizes.config, sizes.config.model, device
         self._rounded, self._dtype = rounded, dtype
+        narrow_grads = self._config.compute.main_grads_dtype == "bf16" and rounded == torch.bfloat16
+        self._grad_dtype = dtype if narrow_grads else torch.float32
         self._generator = torch.Generator().manual_seed(0)
 
-    def results(self, kernels: Kernels) -> Iterator[tuple[str, Sequence[Tensor]]]:
-        model, tokens, tp = self._model, ROWS * LENGTH, self._config.parallel.tensor_model_parallel_size
-        stream = torch.float32 if self._config.compute.fp32_residual_connection else None
-        x, branch = self._random(tokens, model.hidden_size, dtype=stream), self._random(tokens, model.hidden_size)
-        seed = torch.tensor(0x1234567890ABCDEF, device=self._device)
-        dropout = Dropout(model.hidden_dropout, seed, 0x7EDCBA0987654321) if model.hidden_dropout else None
-        norm = self._norm(model.hidden_size)
-        yield "norms", self._passes(lambda: [kernels.norm(x, norm)], x, *norm[:2])
-        yield "residual sums", self._passes(lambda: [kernels.add(x, branch, dropout)], x, branch)
-        yield "sums with norms", self._passes(lambda: kernels.add_norm(x, branch, dropout, norm), x, branch, *norm[:2])
-
-        hidden = self._random(tokens, -(-model.mlp_width // tp) * (1 + model.gated))
-        limit = model.activation_func_clamp_value and 1.0  # one that these inputs reach
-        glu = {"limit": limit, "offset": model.glu_linear_offset} if model.gated else {}
-        yield "the activation", self._passes(lambda: [kernels.activation(model.activation)(hidden, **glu)], hidden)
-        yield "the QKV split", self._split(kernels)
-        outs, lses = self._random(2, ROWS, LENGTH, 2, model.head_width), self._random(2, ROWS, 2, LENGTH).float()
-        yield "attention's merge", kernels.merge(outs[0], lses[0], outs[1], lses[1], self._dtype)
-
-        logits = self._random(tokens, -(-model.vocab_size // tp))
-        labels = torch.randint(logits.shape[1], (tokens,), generator=self._generator).to(self._device)
-        elsewhere = (torch.arange(tokens, device=self._device) % 2 == 0).unsqueeze(1) if tp > 1 else None
-        yield "the loss", self._passes(lambda: [kernels.summarise(logits * 1, labels, elsewhere)], logits)
-        if self._config.moe.num_experts:
-            yield from self._experts(kernels, glu)
-        yield "Adam", self._adam(kernels)
-        for format in (E4M3, E5M2) if self._config.compute.fp8_format else ():
-            matrix = self._random(48, 160)
-            yield "FP8", kernels.quantise(matrix, Quantised.empty(matrix, format))[:3]  # type: ignore[misc]
+    def results(self, kernels: Kernels) -> Results:
+        sizes = self._sizes
+        yield from self._stream(kernels)
+        for mlp in sizes.mlps:
+            hidden = self._widened(mlp, sizes.tokens, sizes.shape(mlp.up().weights)[0])
+            yield "the activation", self._passes(partial(self._activation(kernels, mlp), hidden), hidden)
+        for attention in sizes.attentions:
+            if sizes.heads(attention):
+                yield from self._attention(kernels, attention)
+        yield "the loss", self._loss(kernels)
+        for mixture in sizes.mixtures:
+            yield from self._experts(kernels, mixture)
+        if self._rounded != torch.float32:
+            yield "Adam", self._adam(kernels, with_copy=True)
+        if self._rounded == torch.float32 or self._config.parallel.zero_stage:
+            yield "Adam", self._adam(kernels, with_copy=False)
+        if self._config.compute.fp8_format:
+            for rows, columns in sizes.matrices():
+                yield from self._quantised(kernels, rows, columns)
+                yield "FP8 matmuls", [self._fp8_weight_grad(kernels, rows, columns)]
 
     def _random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        values = torch.randn(shape, generator=self._generator).to(self._rounded)
-        return values.to(self._device, dtype or self._dtype)
+        size = math.prod(shape)
+        values = torch.randn(min(size, DRAWN), generator=self._generator).to(self._rounded)
+        values = values.to(self._device, dtype or self._dtype)
+        if size > DRAWN:
+            values = values.repeat(-(-size // DRAWN))[:size]
+        return values.view(shape)
 
     def _norm(self, width: int) -> NormWeights:
         bias = self._random(width) if self._model.normalization == "LayerNorm" else None
         return NormWeights(self._random(width), bias, self._model.norm_epsilon, self._model.apply_layernorm_1p)
 
-    def _passes(self, work: Callable[[], Sequence[Tensor]], *inputs: Tensor | None) -> list[Tensor]:
+    def _passes(self, work: Callable[[], Tensor | Sequence[Tensor]], *inputs: Tensor | None) -> list[Tensor]:
         leaves = [each.requires_grad_() for each in inputs if each is not None]
         with torch.enable_grad():
-            outs = work()
+            result = work()
+        outs = [result] if isinstance(result, Tensor) else result
         grads = torch.autograd.grad(outs, leaves, [self._random(*out.shape, dtype=out.dtype) for out in outs])
         return [*(out.detach() for out in outs), *grads]
 
-    def _split(self, kernels: Kernels) -> list[Tensor]:
-        model, rope = self._model, None
-        if spec := next(filter(None, (layer.attention.rope for layer in spec_of(self._config).layers)), None):
-            cos, sin = Rope(spec, 2 * LENGTH, self._device, self._rounded).at(range(LENGTH, 2 * LENGTH), 2 * LENGTH)
-            rope = cos.to(self._dtype), sin.to(self._dtype)
-        if model.multi_latent_attention:
-            widths = model.head_width, model.qk_head_dim + model.v_head_dim, model.qk_pos_emb_head_dim
-            q, kv, key = (self._random(ROWS * LENGTH, 2, width) for width in widths)
-            layout = Heads(ROWS, LENGTH, 2, 2, model.head_width, rope, True)
-            return self._passes(lambda: kernels.join_latent(q, kv, key, layout), q, kv, key)
-        heads = Heads(ROWS, LENGTH, 2, 1, model.head_width, rope, model.rotary_interleaved)
-        norms = (self._norm(model.head_width), self._norm(model.head_width)) if model.qk_layernorm else None
-        qkv, weights = self._random(ROWS * LENGTH, 4 * model.head_width), [w for n in norms or () for w in n[:2]]
-        return self._passes(lambda: kernels.split_qkv(qkv, heads, norms), qkv, *weights)
+    def _stream(self, kernels: Kernels) -> Results:
+        model, tokens = self._model, self._sizes.tokens
+        stream = torch.float32 if self._config.compute.fp32_residual_connection else None
+        x, branch = self._random(tokens, model.hidden_size, dtype=stream), self._random(tokens, model.hidden_size)
+        seed = torch.tensor(0x1234567890ABCDEF, device=self._device)
+        dropout = Dropout(model.hidden_dropout, seed, 0x7EDCBA0987654321) if model.hidden_dropout else None
+        norm = self._norm(model.hidden_size)
 
-    def _experts(self, kernels: Kernels, glu: dict[str, Any]) -> Iterator[tuple[str, Sequence[Tensor]]]:
-        """A few of the experts, and more rows than one tile has. Logits are fp32, so that no two are equal."""
-        model, moe, ours, device = self._model, self._config.moe, kernels.experts, self._device
-        assert moe.num_experts
-        logits, bias = torch.randn(2, ROWS * LENGTH, moe.num_experts, generator=self._generator).to(device)
-        route = partial(ours.route, logits, bias[0] / 8 if moe.moe_router_enable_expert_bias else None, Rule.of(moe))
+        # Backward has another build for a branch that an all-reduce gave. This group's all-reduce sends nothing.
+        group = domino.Group(None)
+        if self._config.parallel.activation_sharding == "none":
+            group.size = self._sizes.layout.tp
+
+        def add_norm() -> tuple[Tensor, Tensor]:
+            return kernels.add_norm(x, domino.run([domino.all_reduce(branch, group)])[0], dropout, norm)
+
+        yield "norms", self._passes(lambda: kernels.norm(x, norm), x, *norm[:2])
+        yield "residual sums", self._passes(lambda: kernels.add(x, branch, dropout), x, branch)
+        yield "sums with norms", self._passes(add_norm, x, branch, *norm[:2])
+        yield "sums with norms", self._passes(lambda: add_norm()[1], x, branch, *norm[:2])  # the last sum is unused
+
+    def _activation(self, kernels: Kernels, mlp: MlpSpec) -> Callable[..., Tensor]:
+        glu: dict[str, Any] = {"limit": mlp.limit, "offset": mlp.offset} if mlp.limit or mlp.offset else {}
+        return partial(kernels.activation(mlp.activation), **glu)
+
+    def _widened(self, mlp: MlpSpec, rows: int, width: int) -> Tensor:
+        """Returns an activation's input, which reaches any limit. A power of 2 scales it without rounding."""
+        return self._random(rows, width) * 2.0 ** round(math.log2(mlp.limit or 1))
+
+    def _attention(self, kernels: Kernels, spec: AttentionSpec | LatentSpec) -> Results:
+        length, tokens, own, rope = self._sizes.length, self._sizes.tokens, self._sizes.heads(spec), None
+        if spec.rope:
+            cos, sin = Rope(spec.rope, 2 * length, self._device, self._rounded).at(
+                range(length, 2 * length), 2 * length
+            )
+            rope = cos.to(self._dtype), sin.to(self._dtype)
+        if isinstance(spec, LatentSpec):
+            q, kv = (self._random(tokens, len(own), width) for width in (spec.width, spec.expanded))
+            key, heads = (
+                self._random(tokens, 1, spec.rotated),
+                Heads(ROWS, length, len(own), len(own), spec.width, rope, True),
+            )
+            join = partial(kernels.join_latent, q, kv, heads=heads)
+            yield "the QKV split", self._passes(lambda: join(key.expand(-1, len(own), -1)), q, kv, key)
+            for size in (each.size for each in spec.norms if each):
+                x, norm = self._random(tokens, size), self._norm(size)
+                yield "norms", self._passes(partial(kernels.norm, x, norm), x, *norm[:2])
+        else:
+            keys, interleaved = len(kv_heads_of(own, spec.per_kv)), bool(spec.rope and spec.rope.interleaved)
+            heads = Heads(ROWS, length, len(own), keys, spec.width, rope, interleaved)
+            norms = (
+                (self._norm(spec.width), self._norm(spec.width)) if spec.norms and not spec.norms_all_heads else None
+            )
+            qkv, weights = (
+                self._random(tokens, (len(own) + 2 * keys) * spec.width),
+                [w for n in norms or () for w in n[:2]],
+            )
+            yield "the QKV split", self._passes(lambda: kernels.split_qkv(qkv, heads, norms), qkv, *weights)
+        outs = [self._random(ROWS, length, len(own), spec.width) for _ in range(2)]
+        lses = [self._random(ROWS, len(own), length, dtype=torch.float32) for _ in range(2)]
+        yield "attention's merge", kernels.merge(outs[0], lses[0], outs[1], lses[1], self._dtype)
+
+    def _loss(self, kernels: Kernels) -> list[Tensor]:
+        sizes, elsewhere = self._sizes, None
+        logits = self._random(sizes.tokens, sizes.shape((sizes.spec.head.words,))[0])
+        labels = torch.randint(logits.shape[1], (sizes.tokens,), generator=self._generator).to(self._device)
+        if sizes.layout.tp > 1:
+            elsewhere = (torch.arange(sizes.tokens, device=self._device) % 2 == 0).unsqueeze(1)
+        return self._passes(lambda: kernels.summarise(logits * 1, labels, elsewhere), logits)
+
+    def _experts(self, kernels: Kernels, spec: MoeSpec) -> Results:
+        """Gives two of this rank's experts more rows than a tile has. Logits are fp32, so that no two are equal."""
+        sizes, ours, device, mlp = self._sizes, kernels.experts, self._device, spec.experts
+        logits, bias = (torch.randn(ROUTED, spec.count, generator=self._generator).to(device) for _ in range(2))
+        route = partial(ours.route, logits, bias[0] / 8 if spec.expert_bias else None, Rule.of(self._config.moe))
         yield "the router", [*route()[::2], *self._passes(lambda: route()[1:2], logits)]
 
-        fp8, choices = bool(self._config.compute.fp8_format), torch.arange(280, device=device).view(-1, 2) % 7 // 2
-        order = ours.sort(choices, 1, count(choices, 4)[1:3], 192, 16 if fp8 else 1)
-        yield "the sort by expert", order
-        width = min(-(-(moe.moe_ffn_hidden_size or model.mlp_width) // expert_tensor_size(self._config)), WIDEST)
-        x = self._random(len(choices), hidden := min(model.hidden_size, WIDEST))
-        yield "the experts' gather and sum", [rows := ours.gather(x, order), ours.combine(rows, order)]
-        wide, factors = self._random(ROWS, width * (1 + model.gated)), self._random(ROWS, 1, dtype=torch.float32)
-        activation = partial(kernels.activation(model.activation), **glu)
-        yield (
-            "the experts' activation",
-            self._passes(lambda: [kernels.weighted(activation, wide, factors)], wide, factors),
+        own, tokens = share(spec.count, sizes.position.ep, sizes.position.ep_rank), 16 * -(-18 // spec.topk)
+        if not own:
+            return
+        pattern = torch.tensor([own[0], own[-1], spec.count, own[-1], own[0], spec.count, own[-1]], device=device)
+        choices = pattern[torch.arange(tokens * spec.topk, device=device) % len(pattern)].view(tokens, spec.topk)
+        counts, multiple = (
+            count(choices, spec.count)[own.start : own.stop],
+            16 if self._config.compute.fp8_format else 1,
         )
+        order = ours.sort(choices, own.start, counts, choices.numel(), multiple)
+        yield "the sort by expert", order
+        one_by_one = Order(order.sources, order.places.view(-1, 1), order.ends)
+        x, weights = self._random(tokens, mlp.hidden), self._random(choices.numel(), 1, dtype=torch.float32)
+        for values, moves in ((x, order), (weights, one_by_one)):
+            yield "the experts' gather and sum", [rows := ours.gather(values, moves), ours.combine(rows, moves)]
 
-        each = Fp8Matmuls(self._config.compute.fp8_format or "e4m3")
-        matmuls = GroupedFp8(order.ends, ours, each) if fp8 else Grouped(order.ends, ours)
-        weight, grad = self._random(2 * width, hidden), matmuls.prepare_grad(self._random(len(rows), width))
-        into, x = self._random(*weight.shape, dtype=torch.float32), matmuls.prepare_input(rows, True)[0]
+        up, down = (sizes.shape(each.weights) for each in (mlp.up(), mlp.down()))
+        wide, factors = (
+            self._widened(mlp, sizes.tokens, up[0] // len(own)),
+            self._random(sizes.tokens, 1, dtype=torch.float32),
+        )
+        weighted = partial(kernels.weighted, self._activation(kernels, mlp), wide, factors)
+        yield "the experts' activation", self._passes(weighted, wide, factors)
+        yield from self._grouped(kernels, order, up, bias=mlp.bias)
+        yield from self._grouped(kernels, order, down, bias=False)
+
+    def _grouped(self, kernels: Kernels, order: Order, shape: tuple[int, int], *, bias: bool) -> Results:
+        format, rows, outputs = self._config.compute.fp8_format, len(order.sources), shape[0] // len(order.ends)
+        matmuls = Grouped(order.ends, kernels.experts)
+        if format:
+            matmuls = GroupedFp8(order.ends, kernels.experts, Fp8Matmuls(format))
+            yield from self._quantised(kernels, outputs, shape[1])
+        weight, into = self._random(*shape), self._random(*shape, dtype=self._grad_dtype)
+        x, grad = (
+            matmuls.prepare_input(self._random(rows, shape[1]), True)[0],
+            matmuls.prepare_grad(self._random(rows, outputs)),
+        )
         matmuls.add_weight_grad(into, grad, x)
-        out = matmuls.forward(x, weight, self._random(2 * width) if model.bias else None)
-        yield "grouped matmuls", [out, matmuls.input_grad(grad, weight), into]
-        if not fp8:
-            chunk, grad, into = Grouped(order.ends, ours, slice(width // 2, None)), grad[:, width // 2 :], into.clone()
+        out = matmuls.forward(x, weight, self._random(shape[0]) if bias else None)
+        yield "grouped FP8 matmuls" if format else "grouped matmuls", [out, matmuls.input_grad(grad, weight), into]
+        if not format and self._sizes.layout.size(self._sizes.layout.dispatch_axes) > 1:
+            chunk, grad = Grouped(order.ends, kernels.experts, slice(outputs // 4)), grad[:, : outputs // 4]
             chunk.add_weight_grad(into, grad, x)
             yield "a chunk of grouped matmuls", [chunk.forward(x, weight, None), chunk.input_grad(grad, weight), into]
 
-    def _adam(self, kernels: Kernels) -> list[Tensor]:
-        """With settings large enough that a misread one shows. The second update is skipped."""
-        master, grad, first, second = (self._random(3008, dtype=torch.float32) for _ in range(4))
-        span = Span(master, grad, (first, second.abs_()), torch.zeros_like(master, dtype=self._dtype))
+    def _quantised(self, kernels: Kernels, outputs: int, inputs: int) -> Results:
+        """Quantises a linear layer's input, whose width its weight has too, and its output's gradient."""
+        parallel, sides = self._config.parallel, [(True, True)]
+        if parallel.zero_stage == 3 or parallel.recompute_granularity or parallel.activation_sharding != "none":
+            sides += [(True, False), (False, True)]  # what backward does not find stored, it quantises again
+        x, grad = self._random(self._sizes.tokens, inputs), self._random(self._sizes.tokens, outputs)
+        for each in sides:
+            yield "FP8", kernels.quantise(x, Quantised.empty(x, E4M3, *each))[:3]
+        yield "FP8", kernels.quantise(grad, Quantised.empty(grad, self._fp8_grad_format))[:3]
+
+    @property
+    def _fp8_grad_format(self) -> torch.dtype:
+        return E5M2 if self._config.compute.fp8_format == "hybrid" else E4M3
+
+    def _fp8_weight_grad(self, kernels: Kernels, outputs: int, inputs: int) -> Tensor:
+        matmuls = Fp8Matmuls(self._config.compute.fp8_format or "e4m3", add_product=kernels.add_fp8_product)
+        into, tokens = self._random(outputs, inputs, dtype=self._grad_dtype), self._sizes.tokens
+        matmuls.add_weight_grad(into, self._random(tokens, outputs), self._random(tokens, inputs))
+        return into
+
+    def _adam(self, kernels: Kernels, *, with_copy: bool) -> list[Tensor]:
+        """Uses settings large enough that a misread one shows. The second update is skipped."""
+        master, first, second = (self._random(3008, dtype=torch.float32) for _ in range(3))
+        grad = self._random(3008, dtype=self._grad_dtype)
+        copy = torch.zeros_like(master, dtype=self._dtype) if with_copy else None
+        span = Span(master, grad, (first, second.abs_()), copy)
         for skip in (0.0, 1.0):
             scalars = (torch.tensor(value, device=self._device) for value in (0.5, skip))
             kernels.adamw([span], AdamSettings(3, 0.5, 0.7, 0.8, 0.3, 0.1), *scalars)
-        return [master, first, second, *([] if span.copy is None else [span.copy])]
+        return [master, first, second, *([] if copy is None else [copy])]

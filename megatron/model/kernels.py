@@ -1,6 +1,6 @@
 """The one place that picks kernels: PyTorch's, our fused ones, compiled ones or a library's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 from domino import private
 from domino.attention.choice import BACKENDS, choose
 from domino.attention.slices import Merge, merge
-from domino.fp8 import Fp8Matmuls, Quantise, quantise
+from domino.fp8 import AddProduct, Fp8Matmuls, Quantise, add_product, quantise
 from domino.linear import PLAIN, Matmuls
 from megatron.config import Config
 from megatron.errors import UserError, summary
@@ -37,6 +37,7 @@ class Kernels:
     split_qkv: Callable[[Tensor, Heads, tuple[NormWeights, NormWeights] | None], tuple[Tensor, ...]]
     adamw: reference.AdamW
     quantise: Quantise
+    add_fp8_product: AddProduct = add_product
     merge: Merge = merge
     join_latent: Callable[[Tensor, Tensor, Tensor, Heads], tuple[Tensor, ...]] = reference.join_latent
     summarise: Callable[[Tensor, Tensor, Tensor | None], Tensor] = reference.summarise
@@ -45,6 +46,16 @@ class Kernels:
     weighted: Callable[[Callable[..., Tensor], Tensor, Tensor], Tensor] = expert_reference.weighted
     joins_spans: bool = False  # `adamw` launches once a span, so neighbouring weights should share one
     notices: tuple[str, ...] = ()  # start-up lines
+
+    def reserve(self, matrices: Iterable[tuple[int, int]], device: torch.device, chunks: int) -> None:
+        """Takes memory for any lasting copies of the layers' matrices. It is called once, before the first pass."""
+        if isinstance(self.matmuls, Fp8Matmuls):
+            self.matmuls.reserve(matrices, device, chunks)
+
+    def pass_ended(self) -> None:
+        """Drops any temporary copies of weights. It is called after every forward and every backward."""
+        if isinstance(self.matmuls, Fp8Matmuls):
+            self.matmuls.pass_ended()
 
     def weights_changed(self) -> None:
         """Called after every update and load."""
@@ -58,7 +69,9 @@ def compute_dtype(config: Config) -> torch.dtype:
     return next((dtype for dtype, given in chosen.items() if given), torch.float32)
 
 
-def choose_kernels(config: Config, device: torch.device, agree: Agree = lambda failure: failure) -> Kernels:
+def choose_kernels(
+    config: Config, device: torch.device, agree: Agree = lambda failure: failure, rank: int = 0
+) -> Kernels:
     """Collective, through `agree`: ranks that repeat a weight stay identical only if they run the same kernels."""
     compute, notices = config.compute, [_attention_notice(config, device)]
     if compute.fp8_format and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
@@ -76,13 +89,14 @@ def choose_kernels(config: Config, device: torch.device, agree: Agree = lambda f
     kernels = references(config, vendor, compiled)
 
     if real and not compute.fp64 and compute.fused_kernels in (("auto", "on") if device.type == "cuda" else ("on",)):
-        if failure := agree(fused_failure(config, device)):
+        if failure := agree(fused_failure(config, device, rank)):
             notices.append(f"warning: PyTorch's slower kernels run in place of the fused ones: {failure}.")
         else:
             kernels, others = _overlay(config, kernels)
             notices.append(f"Fused kernels: Triton's agree with PyTorch's{others}.")
     if compute.fp8_format:
-        kernels = replace(kernels, matmuls=Fp8Matmuls(compute.fp8_format, _fp8_capacity(config), kernels.quantise))
+        matmuls = Fp8Matmuls(compute.fp8_format, _fp8_capacity(config), kernels.quantise, kernels.add_fp8_product)
+        kernels = replace(kernels, matmuls=matmuls)
         notices.append(
             f"--fp8-format {compute.fp8_format}: the layers' linears use PyTorch's FP8 matmul. Scales are current, "
             "not delayed, and each slice has its own, so results depend on the split."
@@ -123,6 +137,7 @@ def fused(config: Config) -> Kernels:
         split_qkv=partial(qkv.split_qkv, fp8) if changes_heads else references(config).split_qkv,
         adamw=adam.adamw,
         quantise=quantise.quantise,
+        add_fp8_product=grouped.add_fp8_product,
         merge=merge.merge,
         join_latent=latent.join_latent,
         summarise=loss.summarise,
@@ -140,16 +155,19 @@ def fused(config: Config) -> Kernels:
     )
 
 
-def fused_failure(config: Config, device: torch.device) -> str | None:
+def fused_failure(config: Config, device: torch.device, rank: int = 0) -> str | None:
     """Why this rank cannot use the fused kernels."""
     try:
         from domino.fused.common import INTERPRETED
 
         if device.type != "cuda" and not INTERPRETED:
             return "Triton needs a GPU, or TRITON_INTERPRET=1"
-        return kernel_check.mismatch(fused(config), references(config), config, device, compute_dtype(config))
+        sizes = kernel_check.Sizes(config, rank, brief=INTERPRETED)
+        return kernel_check.mismatch(fused(config), references(config), sizes, device, compute_dtype(config))
     except Exception as error:  # a missing compiler, driver or feature each raises something else
         return f"they need Triton 3.6 or later and a C compiler ({summary(error)})"
+    finally:
+        torch.cuda.empty_cache()  # a weight that was cut out of the check's blocks would pin the rest of them
 
 
 def _overlay(config: Config, chosen: Kernels) -> tuple[Kernels, str]:
@@ -194,11 +212,12 @@ def _attention_notice(config: Config, device: torch.device) -> str:
     name = choose(
         device,
         dtype,
-        max(model.head_width, model.value_width),
+        model.head_width,
         (model.seq_length,),
         plain,
         model.attention_dropout,
         backend,
+        value_width=model.value_width,
     )
     if backend == "auto" or name in BACKENDS[backend]:
         return f"Attention kernel: {name}."

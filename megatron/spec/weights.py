@@ -66,6 +66,11 @@ class Rectangle(Weight):
         return math.prod(self.row_shape)
 
 
+def stacked_shape(stack: Sequence[Rectangle]) -> tuple[int, int]:
+    """Returns the rows and columns of the parameter that holds these rectangles, one below the other."""
+    return sum(len(each.rows) for each in stack), stack[0].width
+
+
 class Position(NamedTuple):
     """A rank's place on the axes that cut weights."""
 

@@ -1,12 +1,13 @@
 """FP8 matmuls on CPU, held to the rules of the GPU's kernel."""
 
+import weakref
 from collections import Counter
 
 import pytest
 import torch
 
 from domino import private
-from domino.fp8 import E4M3, E5M2, Fp8Matmuls, quantise
+from domino.fp8 import ALIGNMENT, E4M3, E5M2, Fp8Matmuls, quantise
 from domino.linear import Affine, Operand, linears
 
 
@@ -100,6 +101,28 @@ def test_capacity_drops_the_oldest_weight():
     for index in (0, 1, 0, 1, 2, 1, 0):
         matmuls.forward(x, weights[index], None)
     assert sum(count) == 4
+
+
+def test_no_temporary_copy_outlives_its_pass():
+    """A CUDA graph would otherwise read a copy that lies in another graph's memory."""
+    weight = layer(16, 16, 16)[1]
+    for capacity, kept in ((2, False), (None, True)):
+        matmuls = Fp8Matmuls(capacity=capacity)
+        copy = weakref.ref(matmuls.weight(weight, by_row=True).by_row)
+        matmuls.pass_ended()
+        assert (copy() is not None) == kept
+
+
+def test_copies_lie_in_the_reserved_memory_while_it_lasts():
+    x, weight, _, grad = layer(10, 40, 50)
+    matmuls, chunks = Fp8Matmuls(), [slice(0, 17), slice(17, 34), slice(34, 50)]
+    matmuls.reserve([weight.shape], x.device, len(chunks))
+    for rows in (*chunks, slice(0, 50)):
+        found, expected = (run(each, x, weight, None, grad[:, rows], rows) for each in (matmuls, Fp8Matmuls()))
+        assert all(map(torch.equal, found, expected))
+    pieces = [each for rows in chunks for each in matmuls.weight(weight[rows], by_row=True)[:3]]
+    assert len({each.untyped_storage().data_ptr() for each in pieces}) == 1
+    assert {each.storage_offset() * each.itemsize % ALIGNMENT for each in pieces} == {0}
 
 
 def test_nothing_is_read_back_from_the_device():

@@ -7,6 +7,7 @@ import json
 import re
 import sys
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -15,16 +16,28 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from benchmarks.gpu_parts.wire import hold
 from domino.fp8 import E4M3, E5M2
 from domino.fused import codec
-from megatron.model.kernel_check import Inputs
+from megatron.model.kernel_check import Inputs, Sizes
 from megatron.model.kernels import compute_dtype, fused
 from megatron.parallel.codec import round_trips
 from megatron.tools.selfcheck.compare import CPU, Case
 
-BUILDS = []
+BUILDS, KINDS = [], set()
+
+
+def kind_of(argument):
+    """Returns what may choose a kernel's branches. Builds that differ only in their sizes are compiled once."""
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype
+    if isinstance(argument, tuple):
+        return tuple(map(kind_of, argument))
+    return min(argument, 2) if isinstance(argument, int) else argument
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
     """Specialises the kernel on its arguments, as a launch would."""
+    if (kind := (kernel, kind_of(arguments), str(options))) in KINDS:
+        return
+    KINDS.add(kind)
     for capability in (80, 90, 100):
         fp8 = any(getattr(each, "dtype", None) in (E4M3, E5M2) for each in arguments)
         target = GPUTarget("cuda", 89 if fp8 and capability == 80 else capability, 32)  # the first that has FP8
@@ -56,7 +69,8 @@ if __name__ == "__main__":
     JITFunction.run = compile_instead
     for flags in sys.argv[1:]:
         config = Case(2, f"--tensor-model-parallel-size 2 {flags}", precision="").config
-        list(Inputs(config, CPU, compute_dtype(config), compute_dtype(config)).results(fused(config)))
+        inputs = Inputs(Sizes(config), torch.device("meta"), compute_dtype(config), compute_dtype(config))
+        list(inputs.results(fused(config)))
         round_trips(codec.convert, config.model.hidden_size, compute_dtype(config), CPU)
     hold[(24,)](10_000, num_warps=16)
     print(json.dumps(BUILDS))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu_parts import jobs
 from megatron.tools.selfcheck.compare import LLAMA
 from tests.fused.ahead_of_time import narrow_offsets
 
@@ -32,12 +33,16 @@ OTHERS = [
 ]
 
 
-def builds(*jobs):
+def compiling(module, *jobs):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.fused.ahead_of_time", *jobs]
+    command = [sys.executable, "-m", module, *jobs]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT, timeout=900)
     assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def builds(*jobs):
+    found = compiling("tests.fused.ahead_of_time", *jobs)
     assert [build for build in found if build["narrow"] or not build["bytes"]] == []
     return found
 
@@ -55,6 +60,19 @@ def test_every_kernel_compiles_with_wide_loads_and_64_bit_offsets():
 @pytest.mark.slow
 def test_their_other_branches_compile_too():
     assert len(builds(*OTHERS)) > 100
+
+
+def test_start_up_checks_every_build_that_a_step_runs():
+    fp8 = "--fp8-format hybrid"
+    steps = [
+        f"8 {jobs.LLAMA_8B} {jobs.TP} 8",
+        f"8 {jobs.LLAMA_8B} {jobs.TP} 8 --sequence-parallel {fp8}",
+        f"8 {jobs.GPT_7B} {jobs.TP} 4 --hidden-dropout 0.1 --use-distributed-optimizer",
+        f"8 {jobs.DEEPSEEK_SHORT} {jobs.TP} 8",
+        f"1 {jobs.QWEN_MOE_SHORT} {fp8}",
+    ]
+    for found in compiling("tests.fused.builds", *(f"{each} --num-layers 2" for each in steps)):
+        assert found["unchecked"] == [] and found["trained"] >= 8
 
 
 def test_a_narrow_offset_would_be_seen():

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from domino import private
 from domino.fp8 import Fp8Matmuls
 from megatron.fused import activation, expert_reference, grouped, reference, router, sorting
 from megatron.fused.expert_reference import ExpertKernels, Rule, count
@@ -96,6 +97,16 @@ def test_a_chunk_of_each_experts_outputs(kernels):
     matmuls.add_weight_grad(into, grad[:, chunk], x)
     found = [matmuls.forward(x, weight, None), matmuls.input_grad(grad[:, chunk], weight), into]
     assert_close(found, [out[:, chunk], *grads], F32)
+
+
+@pytest.mark.parametrize(("tokens", "outs", "ins"), [(150, 7, 20), (5, 9 * 128 + 1, 130)])
+def test_a_dense_fp8_weight_gradient_is_added_with_no_temporary(tokens, outs, ins, monkeypatch):
+    """The second case has more tiles than one band."""
+    x, grad, start = random(tokens, ins), random(tokens, outs), random(outs, ins)
+    Fp8Matmuls().add_weight_grad(expected := start.clone(), grad, x)
+    monkeypatch.delattr(private, "scaled_mm")
+    Fp8Matmuls(add_product=grouped.add_fp8_product).add_weight_grad(found := start.clone(), grad, x)
+    assert_close([found], [expected], F32)
 
 
 def test_grouped_fp8():

@@ -59,7 +59,7 @@ def reference_norm(x, weights):
     ],
 )
 def test_sum_and_norm(shape, stream, dtype, dropout, plus_one, centred, monkeypatch):
-    monkeypatch.setattr(norm, "PROGRAMS", 3)  # so that backward's programs take several rows, and the last fewer
+    monkeypatch.setattr(norm, "BACKWARD_WARPS", 3)  # so that backward's programs take several rows, and the last fewer
     x, branch = random(*shape, dtype=stream) + 1, random(*shape, dtype=dtype, seed=1)
     gain, bias = random(shape[1], dtype=dtype, seed=2), random(shape[1], dtype=dtype, seed=3) if centred else None
 

@@ -90,6 +90,21 @@ def test_fp8_weights_are_quantised_once_for_all_slices_and_anew_after_each_updat
         assert losses == sorted(losses, reverse=True)
 
 
+def storages_of_fp8_weights(case):
+    """Returns the addresses of the memory that building the model took, and of that which the copies then lie in."""
+    engine = build_engine(case, Mesh(case.config, CPU))
+    matmuls = engine.parts.kernels.matmuls
+    reserved = matmuls._reserved._rest.untyped_storage().data_ptr()
+    engine.step(random_batches(case.config, 1), 0, RATES)
+    return reserved, {each.untyped_storage().data_ptr() for _, copy in matmuls._weights.values() for each in copy[:3]}
+
+
+@pytest.mark.parametrize("flags", [f"{TP2} --weight-split-count 3", f"{LLAMA} {EXPERTS} --mtp-num-layers 1"])
+def test_fp8_weights_get_their_memory_before_any_activation(flags, ranks):
+    for reserved, used in ranks.run(storages_of_fp8_weights, fp32(2, f"{flags} --fp8-format hybrid")):
+        assert used == {reserved}
+
+
 def with_library(case, flag):
     with pytest.MonkeyPatch.context() as patch:
         calls = stand_ins.install(patch, flag)
@@ -130,7 +145,7 @@ def test_start_up_names_the_attention_kernel_and_explains_fp8():
 
 
 def test_fp8_on_an_older_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(kernels, "choose", lambda *call: "flash2")
+    monkeypatch.setattr(kernels, "choose", lambda *call, **options: "flash2")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")
     with pytest.raises(UserError, match="--fp8-format needs an Ada, Hopper or later GPU, not NVIDIA A100"):
