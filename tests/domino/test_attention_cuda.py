@@ -1,4 +1,7 @@
-"""The CUDA branches without a GPU: shapes on the `meta` device, and numbers with stand-ins for the operators."""
+"""The CUDA branches without a GPU: shapes on the `meta` device, and numbers with stand-ins for two kernels.
+
+The other kernels' numbers are tested on the simulated GPU, in tests/gpu/test_attention_kernels.py.
+"""
 
 import random
 from itertools import pairwise
@@ -7,7 +10,6 @@ import pytest
 import torch
 
 from domino.attention import AttentionMask, DocumentLimits, attend, choice
-from domino.attention import slices as attention
 from domino.attention.check import check_attention, dense, random_documents, sliced
 from domino.attention.choice import Gpu, choose
 from domino.slices import Slice, split
@@ -50,23 +52,16 @@ def test_each_branch_runs_on_meta_without_a_host_read(backend, window, documents
     assert (out.shape, out.dtype, fused.grad.shape) == ((2, 1500, 4, 128), dtype, fused.shape)
 
 
-@pytest.mark.parametrize(
-    "dtype, width, kernels",
-    [
-        (torch.float16, 8, {"cudnn", "flash2", "flash3", "efficient", "math"}),
-        (torch.bfloat16, 12, {"cudnn", "flash2", "flash3", "efficient", "math"}),
-        (torch.float32, 6, {"efficient", "math"}),
-    ],
-)
-def test_the_logic_around_each_operator_matches_dense_attention(dtype, width, kernels, monkeypatch):
-    monkeypatch.setattr(attention, "CPU_EDGE", 17)
-    with flash3_installed(), pretend_hopper() as operators:
+@pytest.mark.parametrize("dtype, width", [(torch.float16, 8), (torch.bfloat16, 12)])
+def test_the_logic_around_each_operator_matches_dense_attention(dtype, width, monkeypatch):
+    monkeypatch.setattr("domino.attention.check.KERNELS", ["cudnn", "flash3"])
+    with pretend_hopper() as operators:
         checks = list(check_attention(CPU, dtype, length=31, width=width))
     assert [check for check in checks if not check.passed] == []
-    assert operators.called == set().union(*(OPERATORS[name] for name in kernels))
+    assert operators.called == OPERATORS["cudnn"] | OPERATORS["flash3"]
 
 
-@pytest.mark.parametrize("backend", ["cudnn", "flash2", "efficient"])
+@pytest.mark.parametrize("backend", ["cudnn", "flash3"])
 @pytest.mark.parametrize("count", [1, 2])
 def test_misaligned_and_sequence_first_tensors_are_made_fit(backend, count):
     generator = torch.Generator().manual_seed(0)
@@ -92,7 +87,7 @@ def test_backward_keeps_no_joined_copy_of_the_keys():
     documents = random_documents(2, 12, 4, torch.Generator().manual_seed(0))
     saved = []
     with pretend_hopper(), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        sliced(q, k, v, split(2, 12, "seq", 3), None, documents, backend="flash2")
+        sliced(q, k, v, split(2, 12, "seq", 3), None, documents, backend="flash3")
     own = {x.untyped_storage().data_ptr() for x in (q, k, v)}
     assert sum(x.numel() for x in saved if x.untyped_storage().data_ptr() not in own) == 2 * 12 * (8 + 1)
 
@@ -107,7 +102,7 @@ def test_random_documents_within_any_limits_match_dense_attention():
         mask = rng.choice([None, 2]), random_documents(rows, length, rng.choice([1, 3, 20]), generator)
         limits = DocumentLimits(*(each + rng.choice([0, 0, 5]) for each in DocumentLimits.of(mask[1])))
         with pretend_hopper():
-            out = sliced(*inputs, pieces, *mask, backend="flash2", limits=limits)
+            out = sliced(*inputs, pieces, *mask, backend="flash3", limits=limits)
             found = torch.autograd.grad(out, inputs, out.detach())
         exact = dense(*(x.double() for x in inputs), *mask)
         expected = torch.autograd.grad(exact, inputs, out.detach().double())
@@ -148,7 +143,7 @@ def test_the_device_check_catches_an_unmasked_half_tile(monkeypatch):
     assert failed == ["cudnn, bfloat16, logits near -120, 2 slices"]
 
 
-@pytest.mark.parametrize("backend", ["cudnn", "flash2"])
+@pytest.mark.parametrize("backend", ["cudnn", "flash3"])
 @pytest.mark.parametrize("count", [1, 2])
 def test_latent_values_and_outputs_are_stored_at_their_own_width(backend, count):
     q, k, v = (torch.randn(1, 4, 1, width).half().requires_grad_() for width in (192, 192, 128))
