@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -52,6 +53,18 @@ def leave_graph_pool(device: torch.device, pool: Any, error: RuntimeError) -> No
     with suppress(RuntimeError):  # 2.13 has already stopped routing allocations to the pool, and 2.11 has not
         _C._cuda_endAllocateToPool(device.index, pool)
     _C._cuda_releasePool(device.index, pool)
+
+
+def with_timeout(options: Any, timeout: timedelta) -> Any:
+    """Returns a group's `pg_options`, if any, with its timeout in them. `new_group` warns when the two differ."""
+    if options is not None:
+        options._timeout = timeout
+    return options
+
+
+def nccl_version() -> tuple[int, int, int]:
+    """Returns the version of the NCCL that is loaded, which may be newer than the one PyTorch was built with."""
+    return _C._distributed_c10d.ProcessGroupNCCL.get_runtime_nccl_version()
 
 
 def nccl_trace() -> bytes:

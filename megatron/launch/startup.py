@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import socket
 import sys
 from collections.abc import MutableMapping
@@ -20,6 +21,9 @@ from megatron.spec.graphs import uses_graphs
 
 # The back end gives up this long after the monitor has explained a hang.
 BACKEND_MARGIN_S = 30
+# On ARM hosts, earlier ones lose track of their network operations and hang, often within minutes.
+OLDEST_NCCL_ON_ARM = (2, 29, 3)
+GRAPH_MIXING = "NCCL_GRAPH_MIXING_SUPPORT"
 
 
 def world_size() -> int:
@@ -61,6 +65,8 @@ def start(config: Config, store: dist.Store | None = None) -> torch.device:
         keep_to_loopback(os.environ)
     device = choose_device(place, torch.cuda.device_count())
     if device.type == "cuda":
+        if dist.is_initialized() and place.world_size > 1 and backend_of() == "nccl":
+            require_graph_mixing(config, os.environ)
         # CUDA reads its variables once, when it starts; counting devices does not start it.
         prepare_cuda(config, os.environ, before_blackwell())
         torch.cuda.set_device(device)
@@ -74,6 +80,8 @@ def start(config: Config, store: dist.Store | None = None) -> torch.device:
         if backend == "nccl" and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
             host = os.environ.get("NCCL_HOSTID") or socket.gethostname()  # as NCCL tells hosts apart
             claim(store, f"{host} {torch.cuda.get_device_properties(device).uuid}")
+        if backend == "nccl" and platform.machine() == "aarch64":
+            require_nccl_for_arm(store, place, socket.gethostname(), private.nccl_version())
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout)
     return device
 
@@ -106,6 +114,29 @@ def claim(store: dist.Store, gpu: str) -> None:
         )
 
 
+def require_nccl_for_arm(store: dist.Store, place: Place, host: str, version: tuple[int, int, int]) -> None:
+    """Refuses a job that would hang between nodes. Every rank must call it."""
+    # Whether a launcher deals ranks to nodes in blocks or in turn, these are on one node only if all are.
+    witnesses = {0, min(1, place.world_size - 1), place.world_size - 1}
+    if place.rank in witnesses:
+        store.set(f"megatron/host/{place.rank}", host)
+    if version < OLDEST_NCCL_ON_ARM and len({store.get(f"megatron/host/{rank}") for rank in witnesses}) > 1:
+        found, oldest = (".".join(map(str, each)) for each in (version, OLDEST_NCCL_ON_ARM))
+        raise UserError(
+            f"NCCL {found} deadlocks between ARM nodes, such as GH200 and GB200. Install NCCL {oldest} or later, with "
+            "a newer PyTorch or with `pip install --upgrade nvidia-nccl-cu13` (cu12 for CUDA 12), or use one node."
+        )
+
+
+def require_graph_mixing(config: Config, env: MutableMapping[str, str]) -> None:
+    """Refuses graphs under a caller's own NCCL group, which may have read the variable before we could set it."""
+    if uses_graphs(config) and env.get(GRAPH_MIXING) == "0":
+        raise UserError(
+            f"{GRAPH_MIXING}=0 can hang a step that replays CUDA graphs. Unset it before you call "
+            "init_process_group, or pass --cuda-graphs off."
+        )
+
+
 def before_blackwell() -> bool:
     """Asks NVML, since `get_device_capability` would start CUDA. Unknown GPUs count as older."""
     try:
@@ -134,7 +165,9 @@ def wanted_connections(config: Config, old_gpu: bool) -> str | None:
 
 
 def prepare_cuda(config: Config, env: MutableMapping[str, str], old_gpu: bool) -> None:
-    """Sets what the user has left unset."""
+    """Sets what the user has left unset, and overrides the one variable that would hang the job."""
+    if uses_graphs(config):
+        env[GRAPH_MIXING] = "1"  # a step launches collectives of its own while its replays still run
     env.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")  # several groups are in flight at once
     # Otherwise a capture registers its buffers, which waits for other ranks and breaks with expandable segments.
     env.setdefault("NCCL_GRAPH_REGISTER", "0")
@@ -150,6 +183,8 @@ def cuda_notices(config: Config, env: MutableMapping[str, str], old_gpu: bool) -
     value = env.get("CUDA_DEVICE_MAX_CONNECTIONS", "unset")
     wanted = wanted_connections(config, old_gpu or value == "1")  # on any GPU, one queue holds up the experts' tokens
     lines = [f"CUDA_DEVICE_MAX_CONNECTIONS={value}, NCCL_LAUNCH_ORDER_IMPLICIT={env['NCCL_LAUNCH_ORDER_IMPLICIT']}"]
+    if uses_graphs(config):
+        lines[0] += f", {GRAPH_MIXING}={env[GRAPH_MIXING]} (CUDA graphs need it)"
     if wanted and (wanted == "1") != (value == "1"):
         lines.append(
             f"warning: CUDA_DEVICE_MAX_CONNECTIONS={value} keeps this layout's collectives from overlapping compute. "

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from domino import private
 from domino.compression.codec import Codec
 from domino.graphs import Recorder
 from domino.group import Group
@@ -134,7 +135,8 @@ class Mesh:
         own = None
         for ranks in partition:
             if len(ranks) > 1:
-                made = dist.new_group(sorted(ranks), self._timeout, pg_options=self.options(name), group_desc=name)
+                options = private.with_timeout(self.options(name), self._timeout)
+                made = dist.new_group(sorted(ranks), self._timeout, pg_options=options, group_desc=name)
                 own = made if self.rank in ranks else own
         group = Group(own, self.link, name)
         if own is not None:

@@ -15,7 +15,7 @@ from megatron.errors import UserError
 from megatron.optim.muon import Muon
 from megatron.parallel.mesh import Mesh
 from megatron.planner.cluster import read_cluster
-from megatron.tools.selfcheck import hardware, main, ranks, results
+from megatron.tools.selfcheck import Options, hardware, main, ranks, results
 from megatron.tools.selfcheck.compare import FAMILIES, Case, errors, run_engine, run_oracle
 from megatron.trainer.dry_run import dry_run
 from tests.config.jobs import job
@@ -133,6 +133,14 @@ def test_every_layout_that_it_tries_is_one_that_the_trainer_takes(world):
     assert len({trial.name for trial in trials}) == len(trials)
     for trial in trials:
         assert results.case_of(trial, world, "bf16", "seq", 128).config.world_size == world
+
+
+def test_it_sets_cudas_variables_as_training_with_graphs_does(monkeypatch):
+    """With one connection, the experts would not use their side stream."""
+    env = {}
+    monkeypatch.setattr(ranks.startup, "start", lambda config, _: ranks.startup.prepare_cuda(config, env, True))
+    ranks._join(Options(), None)
+    assert "CUDA_DEVICE_MAX_CONNECTIONS" not in env and env["NCCL_GRAPH_MIXING_SUPPORT"] == "1"
 
 
 def test_groups_go_from_pairs_to_all_ranks():

@@ -1,6 +1,8 @@
 import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -148,6 +150,31 @@ def test_a_job_on_one_machine_listens_on_loopback_only():
         port = free.getsockname()[1]
     for addresses, interface in run_ranks(2, addresses_of_a_job, port):
         assert set(addresses) == {"0100007F"} and interface == "lo"
+
+
+@pytest.mark.parametrize(("graphs", "mixing"), [("auto", "1"), ("off", "0")])
+def test_graphs_override_the_variable_that_would_hang_them(graphs, mixing):
+    config = parse([*TINY, "--attention-dropout", "0", "--cuda-graphs", graphs], 2)
+    startup.prepare_cuda(config, env := {"NCCL_GRAPH_MIXING_SUPPORT": "0"}, True)
+    assert env["NCCL_GRAPH_MIXING_SUPPORT"] == mixing
+    assert ("NCCL_GRAPH_MIXING_SUPPORT=1" in startup.cuda_notices(config, env, True)[0]) == (graphs == "auto")
+    with pytest.raises(UserError, match="before you call init_process_group") if graphs == "auto" else nullcontext():
+        startup.require_graph_mixing(config, {"NCCL_GRAPH_MIXING_SUPPORT": "0"})
+
+
+@pytest.mark.parametrize(
+    ("hosts", "version", "refused"),
+    [("aabb", (2, 28, 9), 4), ("ababa", (2, 29, 2), 5), ("aabb", (2, 29, 3), 0), ("aaaa", (2, 28, 9), 0)],
+)
+def test_an_nccl_that_hangs_between_arm_nodes_is_refused_on_every_rank(hosts, version, refused):
+    store, ranks = torch.distributed.HashStore(), len(hosts)
+    with ThreadPoolExecutor(ranks) as threads:
+        calls = [
+            threads.submit(startup.require_nccl_for_arm, store, Place(rank, ranks), host, version)
+            for rank, host in enumerate(hosts)
+        ]
+    errors = [str(call.exception()) for call in calls if call.exception()]
+    assert len(errors) == refused and all("Install NCCL 2.29.3 or later" in error for error in errors)
 
 
 def test_a_port_in_use_is_named():

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as multiprocessing
 
+from domino import private
 from domino.group import backend_of
 from megatron.engine.trials import device_name
 from megatron.errors import UserError, run_command
@@ -74,7 +75,7 @@ def check_on_this_rank(options: Options, store: dist.Store | None = None) -> boo
     device, shared = _join(options, store)
     backend = backend_of()
     if backend == "nccl":
-        backend += " " + ".".join(map(str, torch.cuda.nccl.version()))
+        backend += " " + ".".join(map(str, private.nccl_version()))
     sharing = ", sharing a GPU" if shared else ""
     report.say(
         f"{dist.get_world_size()} rank(s) on {device_name(device)}{sharing}; torch {torch.__version__}, {backend}"
@@ -108,8 +109,9 @@ def check_on_this_rank(options: Options, store: dist.Store | None = None) -> boo
 
 def _join(options: Options, store: dist.Store | None) -> tuple[torch.device, bool]:
     """Starts the default group as a training job would. Returns the device, and whether any ranks share one."""
-    # Under eager TP, CUDA is set up to start kernels strictly in order, where a fault in the launches' order shows.
-    config = Case(2, "--tensor-model-parallel-size 2 --cuda-graphs off").config
+    # CUDA reads its variables once, so all layouts get those of the usual job, which replays graphs. It has several
+    # hardware queues, without which the experts' tokens would not travel on their side stream.
+    config = Case(2, "--tensor-model-parallel-size 2", precision="").config
     config = config.replace(distributed_timeout_minutes=options.distributed_timeout_minutes)
     place, gpus = locate(), torch.cuda.device_count()
     if not gpus or dist.is_initialized():

@@ -93,6 +93,7 @@ def trials(world: int) -> Iterator[Trial]:
     folded = f"{tp} {few} --sequence-parallel --expert-model-parallel-size {many} --expert-tensor-parallel-size 1"
     yield Trial(f"EP {many} over TP {few}, a shared expert", f"{folded} {LLAMA} {SHARED}", experts=many + 1)
     if world > few:
+        yield Trial(f"TP {few} x DP {world // few}, ZeRO 1", f"{tp} {few} --sequence-parallel --zero-stage 1 {LLAMA}")
         yield Trial(f"ZeRO 3 in groups of {few}", f"--zero-stage 3 --fsdp-size {few} {LLAMA}")
         yield Trial(f"2D sharding, model axis {few}", f"--spmd-2d-sharding {few} {LLAMA}")
         yield Trial(f"EP {few}, ZeRO 3", f"--expert-model-parallel-size {few} --zero-stage 3 {LLAMA}", experts=2 * few)
