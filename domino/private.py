@@ -93,3 +93,44 @@ def swap_saved_tensors_hooks(stack: list[Any]) -> list[Any]:
 def thread_modes() -> tuple[bool, int, int]:
     """Whether this thread is outside an autograd function's forward, and its counts of dispatch and function modes."""
     return _C._is_fwd_grad_enabled(), _C._len_torch_dispatch_stack(), _C._len_torch_function_stack()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Has the backward pass that is running call `callback` when it ends, unless it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_global_forward_hooks() -> bool:
+    """Says whether someone has registered a forward hook for all modules at once."""
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """Returns a DTensor's own part, without the autograd node of `to_local`."""
+    return dtensor._local_tensor
+
+
+def dtensor_like(dtensor: Any, local: Tensor) -> Tensor:
+    """Makes `local` this rank's part of a DTensor that is laid out like `dtensor`.
+
+    `from_local` would add an autograd node, and would move `local` to the mesh's device.
+    """
+    return type(dtensor)(local, dtensor._spec, requires_grad=False)
+
+
+def wrap_dtensor_unscale(wrap: Callable[[Any], Any]) -> None:
+    """Replaces DTensor's handler for the operator behind `GradScaler.unscale_` with `wrap(handler)`."""
+    from torch.distributed.tensor import DTensor
+
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    operator = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    handlers[operator] = wrap(handlers[operator])
+
+
+def fsdp_precision(module: Any) -> Any:
+    """Returns the `MixedPrecisionPolicy` that `fully_shard` was given for this module."""
+    return module._get_fsdp_state()._mp_policy
+
+
+def changes_an_argument(operator: Any) -> bool:
+    return operator._schema.is_mutable
