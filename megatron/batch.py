@@ -21,6 +21,12 @@ class Batch:
     own_positions: bool = False  # RoPE reads `position_ids` too. It is the same in all of a job's batches.
     # With limits, no pass reads `first_keys` on the host. A batch that has been moved to a GPU has them.
     limits: DocumentLimits | None = None
+    padding: Tensor | None = None  # true where a token only fills its row up. It has no loss, and no router counts it.
+
+    def examples(self) -> Tensor:
+        """Returns the position at which each token's example, or document, starts. For padding it is -1."""
+        starts = torch.zeros_like(self.tokens) if self.first_keys is None else self.first_keys
+        return starts if self.padding is None else starts.masked_fill(self.padding, -1)
 
     def tensors(self) -> list[Tensor]:
         return list(self._named().values())

@@ -72,6 +72,12 @@ class MoEConfig:
             return None
         return groups, kept, self.moe_router_group_score_topk or self.moe_router_topk // kept
 
+    @property
+    def balancing_loss(self) -> str | None:
+        """aux_loss or seq_aux_loss, or None if no such loss counts."""
+        kind = self.moe_router_load_balancing_type
+        return kind if self.moe_aux_loss_coeff and kind != "none" else None
+
     def has_experts(self, layer: int) -> bool:
         if self.num_experts is None:
             return False

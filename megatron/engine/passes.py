@@ -107,7 +107,7 @@ class Passes:
         shared = Shared(batch, micro_batch.seed, micro_batch.counters)
         for name, auxiliary in self._model.auxiliary.items():
             scale, layers = micro_batch.scale, self._model.layers[task.stage]
-            if scale is not None and (opened := auxiliary.open(layers, batch.tokens.shape, scale)):
+            if scale is not None and (opened := auxiliary.open(layers, batch, scale)):
                 shared.auxiliary[name] = opened
         contexts = self.contexts(shared)
         if received is None:

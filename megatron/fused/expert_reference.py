@@ -63,9 +63,15 @@ def _best(ranks: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
         groups, kept, scored = rule.groups
         grouped = ranks.unflatten(1, (groups, -1))
         scores = grouped.detach().topk(scored).values.sum(2)
-        closed = torch.ones_like(scores, dtype=torch.bool).scatter_(1, scores.topk(kept).indices, False)
+        closed = torch.ones_like(scores, dtype=torch.bool).scatter_(1, _largest(scores, kept)[1], False)
         ranks = grouped.masked_fill(closed.unsqueeze(2), -math.inf).flatten(1)
-    return ranks.topk(rule.topk)
+    return _largest(ranks, rule.topk)
+
+
+def _largest(ranks: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Of equal entries this takes the first, as the kernel does. `topk` leaves that open, and bf16 logits often tie."""
+    columns = ranks.detach().argsort(dim=1, descending=True, stable=True)[:, :count].clone()
+    return ranks.gather(1, columns), columns
 
 
 def count(keys: Tensor, bins: int) -> Tensor:

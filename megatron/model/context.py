@@ -50,8 +50,7 @@ class Context:
         held = cut(len(current.rows) * len(current.positions), mesh.cp.size)
         self.token_counts, self._own = [len(part) for part in held], held[mesh.cp.rank]
         self.residual = Residual(mesh.tp, parts.config.parallel, len(self._own), model.hidden_size)
-        positions = current.of(shared.batch.position_ids) if shared.batch.own_positions else current.positions
-        self.rope = cache(lambda tables: tables.at(positions, shared.batch.tokens.shape[1]))
+        self.rope = cache(lambda tables: tables.of(shared.batch, current))
         self._visits: Counter[str] = Counter()  # a user's block may run a layer more than once
         self._draws: Counter[str] = Counter()
         self._masks: dict[int | None, AttentionMask] = {}

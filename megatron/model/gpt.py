@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import domino
 from domino import Step
 from domino.recompute import recompute
+from megatron.batch import Batch
 from megatron.config import Config, fit
 from megatron.errors import UserError
 from megatron.model.balance import Routers
@@ -41,7 +42,7 @@ class Auxiliary(Protocol):
 
     size: int
 
-    def open(self, layers: range, shape: torch.Size, scale: Tensor) -> Any:
+    def open(self, layers: range, batch: Batch, scale: Tensor) -> Any:
         """Its part in a stage's forward pass, or None. That ends with `close(totals)`; one TP rank gets the totals."""
 
     def after_update(self, totals: Tensor, skip: Tensor) -> None: ...

@@ -188,9 +188,7 @@ class Inputs:
     def _attention(self, kernels: Kernels, spec: AttentionSpec | LatentSpec) -> Results:
         length, tokens, own, rope = self._sizes.length, self._sizes.tokens, self._sizes.heads(spec), None
         if spec.rope:
-            cos, sin = Rope(spec.rope, 2 * length, self._device, self._rounded).at(
-                range(length, 2 * length), 2 * length
-            )
+            cos, sin = Rope(spec.rope, 2 * length, self._device, self._rounded).at(range(length, 2 * length))
             rope = cos.to(self._dtype), sin.to(self._dtype)
         if isinstance(spec, LatentSpec):
             q, kv = (self._random(tokens, len(own), width) for width in (spec.width, spec.expanded))

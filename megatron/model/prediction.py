@@ -2,6 +2,7 @@
 
 Each depth is a unit after the head. It computes the logits of the depth before, which hides its embedding's sum.
 Every rank has the whole micro-batch's tokens, so a shift crosses slices and CP ranks with no communication.
+A shift stays within each packed example.
 """
 
 from typing import Any
@@ -14,6 +15,7 @@ from domino import Step
 from domino.linear import Operand
 from domino.scheduler import together
 from domino.slices import share
+from megatron.batch import Batch
 from megatron.model.balance import Attach
 from megatron.model.context import Context
 from megatron.model.embedding import Embedding
@@ -42,7 +44,7 @@ class Prediction(nn.Module):
         if losses is None:  # outside training the head has made the loss, and this only passes it on
             return hidden
         parts, depth, own = self._parts, self._depth, self._columns
-        tokens = context.tokens_of(_shifted(context.shared.batch.tokens, depth))
+        tokens = context.tokens_of(losses.shifted(context.shared.batch.tokens, depth))
         lookup = self.embedding(tokens, context, f"{self._name}.embedding")
         x, _ = yield from together([lookup, self._count(hidden, depth - 1, losses, context)])
         x = (yield from context.stream(x).normed(self.embedding_norm)).value()
@@ -55,55 +57,61 @@ class Prediction(nn.Module):
 
     def _count(self, hidden: Tensor, depth: int, losses: "Losses", context: Context) -> Step[Tensor]:
         batch = context.shared.batch
-        labels, mask = _shifted(batch.labels, depth), _shifted(batch.loss_mask, depth)
+        labels, mask = losses.shifted(batch.labels, depth), losses.shifted(batch.loss_mask, depth)
         total = yield from self._score(Operand(hidden), labels, mask, context)
-        return losses.add(context, depth, total / mask.sum().clamp(min=1) if depth else total)
-
-
-def _shifted(values: Tensor, places: int) -> Tensor:
-    return F.pad(values, (0, places))[:, places:]
+        return losses.add(context.slice.index, depth, total)
 
 
 class Predictions:
-    """The auxiliary losses. Their totals are each depth's mean loss, summed over micro-batches."""
+    """The auxiliary losses. Their totals are each depth's summed loss, and the number of tokens in that sum."""
 
     def __init__(self, parts: Parts) -> None:
-        self._parts, self.size = parts, parts.model.mtp_num_layers or 0
+        self._parts, self.size = parts, 2 * (parts.model.mtp_num_layers or 0)
 
-    def open(self, layers: range, shape: torch.Size, scale: Tensor) -> "Losses | None":
-        parts = self._parts
-        if parts.model.num_layers not in layers:
-            return None
-        weight = scale * (parts.model.mtp_loss_scaling_factor / self.size)
-        return Losses(weight, parts.config.optimizer.calculate_per_token_loss)
+    def open(self, layers: range, batch: Batch, scale: Tensor) -> "Losses | None":
+        return Losses(self._parts, batch, scale) if self._parts.model.num_layers in layers else None
 
     def after_update(self, totals: Tensor, skip: Tensor) -> None:
         pass
 
     def report(self, totals: list[float], micro_batches: int) -> tuple[dict[str, float], dict[str, Any]]:
-        return {f"mtp_{depth} loss": total / micro_batches for depth, total in enumerate(totals, 1)}, {}
+        means = [loss / (tokens or 1) for loss, tokens in zip(totals[::2], totals[1::2])]
+        return {f"mtp_{depth} loss": mean for depth, mean in enumerate(means, 1)}, {}
 
 
 class Losses:
-    """One micro-batch's."""
+    """The losses of one micro-batch's depths."""
 
-    def __init__(self, weight: Tensor, per_token: bool) -> None:
-        self._weight, self._per_token = weight, per_token
+    def __init__(self, parts: Parts, batch: Batch, scale: Tensor) -> None:
+        depths, mask = parts.model.mtp_num_layers or 0, batch.loss_mask
+        self._examples, self._counts_tokens = batch.examples(), parts.mesh.cp.rank == 0
+        self._tokens = [self.shifted(mask, depth).sum(dtype=scale.dtype) for depth in range(1, depths + 1)]
+        self._weight = scale * (parts.model.mtp_loss_scaling_factor / depths)
+        if parts.config.optimizer.calculate_per_token_loss:  # a micro-batch then counts by its unmasked tokens
+            self._weight = self._weight * mask.sum() / mask.numel()
         self._terms: list[tuple[int, Tensor]] = []
         self._carriers: dict[int, Tensor] = {}  # by slice
 
-    def add(self, context: Context, depth: int, term: Tensor) -> Tensor:
-        """Returns the slice's own loss, which is depth 0, with the gradients of the later ones so far attached."""
-        index, mask = context.slice.index, context.shared.batch.loss_mask
+    def shifted(self, values: Tensor, places: int) -> Tensor:
+        """Returns each token's value from `places` further on, or 0 where that lies outside its example."""
+        if not places:
+            return values
+        inside = F.pad(self._examples, (0, places), value=-1)[:, places:] == self._examples
+        return torch.where(inside & (self._examples >= 0), F.pad(values, (0, places))[:, places:], 0)
+
+    def add(self, index: int, depth: int, total: Tensor) -> Tensor:
+        """Takes a slice's summed loss at a depth. Returns that of depth 0, with the later ones' gradients attached."""
         if depth:
-            self._terms.append((depth, term.detach()))
-            # Under a per-token loss, a micro-batch counts by its unmasked tokens.
-            weight = (self._weight * mask.sum() / mask.numel() if self._per_token else self._weight).to(term.dtype)
-            term = Attach.apply(self._carriers[index], term, lambda: weight)
-        self._carriers[index] = term
-        return term
+            self._terms.append((depth, total.detach()))
+            weight = (self._weight / self._tokens[depth - 1].clamp(min=1)).to(total.dtype)
+            total = Attach.apply(self._carriers[index], total, lambda: weight)
+        self._carriers[index] = total
+        return total
 
     def close(self, totals: Tensor | None) -> None:
-        if totals is not None:
-            for depth, term in self._terms:
-                totals[depth - 1].add_(term)
+        if totals is None:
+            return
+        for depth, term in self._terms:
+            totals[2 * depth - 2].add_(term)
+        if self._counts_tokens:
+            totals[1::2].add_(torch.stack(self._tokens))

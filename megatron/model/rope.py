@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from domino import Slice
+from megatron.batch import Batch
 from megatron.spec.sublayers import LongRope, RopeSpec, Yarn
 
 
@@ -19,25 +21,39 @@ class Rope:
             ramp = _ramp(spec, spec.stretch, pairs)
             frequencies = frequencies * (1 - ramp + ramp / spec.stretch.factor)
 
-        def tables(rows: int, frequencies: Tensor) -> tuple[Tensor, Tensor]:
-            positions = torch.arange(rows, dtype=torch.float64, device="cpu") / spec.interpolation
+        def tables(frequencies: Tensor) -> Tensor:
+            positions = torch.arange(length, dtype=torch.float64, device="cpu") / spec.interpolation
             angles, dim = torch.outer(positions, frequencies), -1 if spec.interleaved else -2
             cos, sin = angles.cos() * spec.magnitude, angles.sin() * spec.magnitude
-            cos, sin = (torch.stack(both, dim).flatten(1).unsqueeze(1) for both in ([cos, cos], [-sin, sin]))
-            return cos.to(device, dtype), sin.to(device, dtype)
+            return torch.stack([torch.stack(both, dim).flatten(1).unsqueeze(1) for both in ([cos, cos], [-sin, sin])])
 
-        self._short: tuple[Tensor, Tensor] | None = None
+        self._length, kinds = length, [frequencies]
+        self._short_up_to: int | None = None  # with LongRoPE, the rows for longer examples follow those for short ones
         if isinstance(spec.stretch, LongRope):
-            self._short = tables(min(length, spec.stretch.context), frequencies / pairs.new_tensor(spec.stretch.short))
-            frequencies = frequencies / pairs.new_tensor(spec.stretch.long)
-        self._tables = tables(length, frequencies)
+            kinds = [frequencies / pairs.new_tensor(spec.stretch.short)]
+            if length > spec.stretch.context:
+                self._short_up_to = spec.stretch.context
+                kinds.append(frequencies / pairs.new_tensor(spec.stretch.long))
+        both = torch.cat([tables(each) for each in kinds], 1)
+        self._cos, self._sin = (table.to(device, dtype, copy=True) for table in both)
 
-    def at(self, positions: range | Tensor, length: int) -> tuple[Tensor, Tensor]:
-        """Cosines and signed sines, [*positions, 1, rotated width]. LongRoPE chooses by the sequence's `length`."""
-        cos, sin = self._short if self._short and length <= len(self._short[0]) else self._tables
-        if isinstance(positions, range):
-            return cos[positions.start : positions.stop], sin[positions.start : positions.stop]
-        cos, sin = (table.index_select(0, positions.flatten()).unflatten(0, positions.shape) for table in (cos, sin))
+    def of(self, batch: Batch, piece: Slice) -> tuple[Tensor, Tensor]:
+        """Returns the tables' rows for a slice's tokens. LongRoPE chooses its factors for each example alone."""
+        if self._short_up_to is None:
+            return self.at(piece.of(batch.position_ids) if batch.own_positions else piece.positions)
+        examples, positions = batch.examples(), batch.position_ids
+        if not batch.own_positions:
+            positions = torch.arange(examples.shape[1], device=examples.device).expand_as(examples)
+        within = positions if batch.own_positions else positions - examples
+        starts, beyond = examples.clamp(min=0), (within >= self._short_up_to) & (examples >= 0)
+        is_long = torch.zeros_like(starts).scatter_add_(1, starts, beyond.long()).gather(1, starts) > 0
+        return self.at(piece.of(torch.where(is_long & (examples >= 0), positions + self._length, positions)))
+
+    def at(self, rows: range | Tensor) -> tuple[Tensor, Tensor]:
+        """Returns cosines and signed sines, each of shape [*rows, 1, rotated width]."""
+        if isinstance(rows, range):
+            return self._cos[rows.start : rows.stop], self._sin[rows.start : rows.stop]
+        cos, sin = (table.index_select(0, rows.flatten()).unflatten(0, rows.shape) for table in (self._cos, self._sin))
         return cos, sin
 
 

@@ -22,6 +22,7 @@ ROUTERS = [
     f"{GROUPS} {BIASED} --moe-router-group-score-topk 2",
     f"{GROUPS} --moe-router-topk 4 {GATED}",
     f"{GROUPS} --moe-router-topk 4 --moe-router-pre-softmax",
+    f"{LLAMA} {DOCUMENTS} {BIASED} --moe-expert-capacity-factor 0.5 --moe-router-load-balancing-type seq_aux_loss",
 ]
 EVERYTHING = f"{BIASED} --moe-z-loss-coeff 0.05 --moe-shared-expert-intermediate-size 9"
 DROPPING = "--moe-expert-capacity-factor 0.7 --moe-router-load-balancing-type seq_aux_loss"

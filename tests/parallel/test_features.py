@@ -15,6 +15,7 @@ MODELS = {
     "granite": f"""{ROPE} --no-rope-freq 2 --residual-multiplier 0.3 --logits-multiplier 0.2 --embedding-multiplier 3
         --swiglu --activation-func-clamp-value 0.5""",
     "long": f"{LONGROPE} --original-max-position-embeddings 12",
+    "long and short": f"{LONGROPE} --original-max-position-embeddings 4 {DOCUMENTS}",
     "short": f"{LONGROPE} --original-max-position-embeddings 13 --rope-attention-factor 1.5",
     "one key head": f"{FAMILIES['OLMo 3']} {heads(3, 1)} --apply-layernorm-1p --clip-qkv 1",
     "bare latents": f"{LATENT} --q-lora-rank 0 --v-head-dim 14 --softmax-type learnable {heads(3)} {DOCUMENTS}",

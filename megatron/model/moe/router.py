@@ -1,6 +1,5 @@
 """Chooses each token's experts and their weights, and drops what is past an expert's capacity."""
 
-import math
 from functools import cache, partial
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from domino import Step
 from domino.scheduler import Meeting
+from megatron.batch import Batch
 from megatron.fused.expert_reference import Rule, count
 from megatron.model.context import Context
 from megatron.model.parts import Parts
@@ -16,6 +16,7 @@ from megatron.parallel.shards import ShardedModule
 from megatron.spec.experts import MoeSpec
 
 Routing = tuple[Tensor, Tensor, Tensor]  # of one slice: each token's place in the micro-batch, choices and weights
+TIE = 2**-15  # weights that differ by less than this share count as equal, since a layout changes their last bits
 
 
 class Router(ShardedModule):
@@ -46,30 +47,38 @@ class Router(ShardedModule):
         choices, weights, counts = self._parts.kernels.experts.route(logits, self.expert_bias, self._rule)
 
         if balance := shared.auxiliary.get("routers"):
-            weights = balance.watch(self.layer, logits, choices, weights, counts, places)
+            weights = balance.watch(self.layer, logits, choices, weights, places)
         # What is dropped depends on the rest of the micro-batch, and a whole file's loss must not.
         dropless = self._parts.config.run.full_validation and not shared.training
         if moe.moe_expert_capacity_factor is not None and not dropless:
             if context.slice.index == 0:
-                decide = partial(self._within_capacity, shared.batch.tokens.numel())
+                decide = partial(self._within_capacity, shared.batch)
                 shared.meetings[self.layer] = Meeting(context.slice.count, decide)
             kept = yield from shared.meetings[self.layer].join((places, choices, weights.detach()))
             shared.meetings.pop(self.layer, None)
             choices = choices.masked_fill(~kept, self.experts)
             counts = count(choices, self.experts)
+        if balance:
+            balance.count_load(self.layer, choices, places)
         return choices, weights.to(self._parts.wide_dtype), counts
 
-    def _within_capacity(self, tokens: int, routings: list[Routing]) -> list[Tensor]:
-        """Each expert keeps the whole micro-batch's largest weights; of equal ones, the earlier token's."""
-        moe = self._moe
+    def _within_capacity(self, batch: Batch, routings: list[Routing]) -> list[Tensor]:
+        """Each expert keeps the whole micro-batch's largest weights; of equal ones, the earlier tokens'.
+
+        Padding is dropped, and adds nothing to the capacity.
+        """
+        moe, real = self._moe, batch.examples().reshape(-1, 1) >= 0
         assert moe.moe_expert_capacity_factor is not None
-        table = routings[0][2].new_zeros(tokens, self.experts)
+        table = routings[0][2].new_zeros(len(real), self.experts)
         for places, choices, weights in routings:
             table[places.unsqueeze(1), choices] = weights
-        table = self._parts.mesh.sum_over_tokens(table)
-        capacity = math.ceil(tokens * moe.moe_router_topk / self.experts * moe.moe_expert_capacity_factor)
-        best = table.argsort(dim=0, descending=True, stable=True)[:capacity]
-        kept = torch.zeros_like(table, dtype=torch.bool).scatter_(0, best, True)
+        table = self._parts.mesh.sum_over_tokens(table).masked_fill(~real, 0)
+        fair_share = (real.sum() * moe.moe_router_topk).double() / self.experts
+        capacity = (fair_share * moe.moe_expert_capacity_factor).ceil().clamp(1, len(real)).long()
+        last = table.sort(dim=0, descending=True).values.index_select(0, capacity.view(1) - 1)
+        above = table > last * (1 + TIE)
+        tied = (table > last * (1 - TIE)) & ~above
+        kept = above | (tied & (tied.cumsum(0) <= capacity - above.sum(0))) | table.isnan()  # a NaN must show
         return [kept.index_select(0, places).gather(1, choices) for places, choices, _ in routings]
 
 

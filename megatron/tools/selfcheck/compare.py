@@ -96,22 +96,24 @@ def random_weights(config: Config, seed: int = 0) -> dict[str, Tensor]:
 def random_batches(
     config: Config, count: int, iteration: int = 0, dp_rank: int = 0, device: torch.device = CPU
 ) -> list[Batch]:
-    """One data-parallel rank's micro-batches, with documents of random lengths where the flags ask for them."""
+    """One data-parallel rank's micro-batches, with padding and documents of random lengths where the flags allow."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{iteration} {dp_rank}".encode()))
     shape, vocabulary = (config.run.micro_batch_size, config.model.seq_length), config.model.vocab_size
     position = torch.arange(shape[1]).expand(shape)
     batches = []
     for _ in range(count):
         tokens, labels = torch.randint(vocabulary, (2, *shape), generator=generator)
-        if config.moe.moe_expert_capacity_factor is not None:
-            # Equal tokens that start documents have equal router weights, and either of a tie may be dropped.
-            tokens = torch.randperm(vocabulary, generator=generator)[: math.prod(shape)].view(shape)
         ends = torch.rand(shape, generator=generator) < 0.2
         starts = (position * ends.roll(1, dims=1)).cummax(dim=1).values
-        mask = ~ends if config.data.eod_mask_loss else torch.ones(shape)
+        mask, padding = torch.ones(shape), torch.zeros(shape, dtype=torch.bool)
+        if config.data.eod_mask_loss:
+            padding[0, shape[1] - shape[1] // 4 :] = True
+            mask = ~ends & ~padding
+        if config.data.reset_attention_mask:
+            tokens[position == starts] = 0  # as with a BOS, which gives equal router weights but for the last bit
         position_ids = position - starts if config.data.reset_position_ids else position.contiguous()
         first_keys = starts if config.data.reset_attention_mask else None
-        batches.append(Batch(tokens, labels, mask.float(), position_ids, first_keys).to(device))
+        batches.append(Batch(tokens, labels, mask.float(), position_ids, first_keys, padding=padding).to(device))
     return batches
 
 

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -100,8 +101,21 @@ def shapes(model: ModelConfig, moe: MoEConfig) -> dict[str, tuple[int, ...]]:
 class Routing:
     """What the routers saw in one global batch."""
 
-    terms: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # without their coefficients
+    # A layer's mean over a micro-batch's tokens, without its coefficient, and the number of those tokens.
+    terms: dict[str, list[tuple[Tensor, int]]] = field(default_factory=lambda: defaultdict(list))
     loads: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # by the MoE layer's name
+
+
+def examples_of(batch: Batch) -> list[tuple[int, list[int]]]:
+    """Each example's row, and the positions of its tokens. Padding is in none."""
+    rows, length = batch.tokens.shape
+    starts = [[0] * length] * rows if batch.first_keys is None else batch.first_keys.tolist()
+    padding = [[False] * length] * rows if batch.padding is None else batch.padding.tolist()
+    found = defaultdict(list)
+    for row, position in product(range(rows), range(length)):
+        if not padding[row][position]:
+            found[row, starts[row][position]].append(position)
+    return [(row, positions) for (row, _), positions in found.items()]
 
 
 class Oracle:
@@ -114,7 +128,7 @@ class Oracle:
         self.weights = {name: value.clone() for name, value in weights.items()}
         self.parameters = {n: w.requires_grad_() for n, w in self.weights.items() if not n.endswith("expert_bias")}
         self.routing = Routing()
-        self.further = torch.empty(0, 0)  # multi-token prediction's losses, [micro-batch, depth]
+        self.further = torch.empty(0, 2, 0)  # of multi-token prediction: [micro-batch, summed loss or tokens, depth]
         groups = [{"params": [value], "name": name} for name, value in self.parameters.items()]
         self.optimizer = oracle_optimizer(optimizer, groups)
 
@@ -140,7 +154,7 @@ class Oracle:
             if site == "attention":
                 branch = self._attention(f"{layer}.attention", index, normed, batch)
             elif f"{layer}.moe.router.weight" in self.weights:
-                branch = self._experts(f"{layer}.moe", normed)
+                branch = self._experts(f"{layer}.moe", normed, batch)
             else:
                 branch = self._mlp(f"{layer}.mlp", normed)
             if model.norm_placement != "pre":
@@ -154,17 +168,20 @@ class Oracle:
         trunks = [self._trunk(batch) for batch in batches]
         sums = torch.stack([self._summed_loss(x, batch.labels, batch.loss_mask) for x, batch in zip(trunks, batches)])
         self.further = torch.stack([self._further_losses(x, batch) for x, batch in zip(trunks, batches)])
-        further = self.model.mtp_loss_scaling_factor * self.further.sum(1) / (self.model.mtp_num_layers or 1)
+        means = self.further[:, 0] / self.further[:, 1].clamp(min=1)
+        further = self.model.mtp_loss_scaling_factor * means.sum(1) / (self.model.mtp_num_layers or 1)
         counts = torch.stack([batch.loss_mask.sum() for batch in batches]).to(sums.dtype)
         loss = sums.sum() / counts.sum().clamp(min=1)
 
         routers = torch.zeros_like(loss)
         for name, terms in self.routing.terms.items():
             coefficient = self.moe.moe_z_loss_coeff if name == "z_loss" else self.moe.moe_aux_loss_coeff
-            routers = routers + torch.stack(terms).sum() / len(batches) * (coefficient or 0)
+            for mean, tokens in terms:
+                per_token = self.options.calculate_per_token_loss
+                share = tokens / counts.sum().clamp(min=1) if per_token else 1 / len(batches)
+                routers = routers + (coefficient or 0) * share * mean
         if self.options.calculate_per_token_loss:
-            objective = loss + routers * sum(batch.tokens.numel() for batch in batches) / counts.sum().clamp(min=1)
-            objective = objective + (further * counts).sum() / counts.sum().clamp(min=1)
+            objective = loss + routers + (further * counts).sum() / counts.sum().clamp(min=1)
         else:
             objective = (sums / counts.clamp(min=1)).mean() + routers + further.mean()
         gradients = torch.autograd.grad(objective, list(self.parameters.values()), materialize_grads=True)
@@ -174,8 +191,12 @@ class Oracle:
         """One update. Returns what a log line would show."""
         loss, gradients = self.backward(batches)
         norm = math.sqrt(sum(gradient.square().sum().item() for gradient in gradients.values()))
-        logged = {name: torch.stack(terms).mean().item() for name, terms in self.routing.terms.items()}
-        logged |= {f"mtp_{depth + 1} loss": value for depth, value in enumerate(self.further.mean(0).tolist())}
+        logged = {
+            name: sum(mean.item() * tokens for mean, tokens in terms) / sum(tokens for _, tokens in terms)
+            for name, terms in self.routing.terms.items()
+        }
+        for depth, (total, tokens) in enumerate(self.further.sum(0).T.tolist(), 1):
+            logged[f"mtp_{depth} loss"] = total / (tokens or 1)
         if self.options.skip_grad_norm is None or norm <= self.options.skip_grad_norm:
             clip = min(1, self.options.clip_grad / (norm + 1e-6)) if self.options.clip_grad > 0 else 1
             for group in self.optimizer.param_groups:
@@ -196,18 +217,21 @@ class Oracle:
         return (losses * mask.flatten()).sum()
 
     def _further_losses(self, x: Tensor, batch: Batch) -> Tensor:
-        """The mean loss of each depth of multi-token prediction."""
-        model, means = self.model, x.new_zeros(self.model.mtp_num_layers or 0)
-        tokens, labels, mask = batch.tokens, batch.labels, batch.loss_mask
-        for depth in range(len(means)):
+        """The summed loss of each depth of multi-token prediction, and the tokens in each sum."""
+        model, found = self.model, x.new_zeros(2, self.model.mtp_num_layers or 0)
+        for depth in range(found.shape[1]):
             layer = f"layers.{model.num_layers + depth}"
-            tokens, labels, mask = (torch.cat([each[:, 1:], 0 * each[:, :1]], 1) for each in (tokens, labels, mask))
+            given = batch.tokens, batch.labels, batch.loss_mask
+            tokens, labels, mask = shifted = [torch.zeros_like(each) for each in given]
+            for (row, at), (source, target) in product(examples_of(batch), zip(given, shifted)):
+                reaching = [position for position in at if position + depth + 1 in at]
+                target[row, reaching] = source[row, [position + depth + 1 for position in reaching]]
             ahead = self.weights["embedding.weight"][tokens] * model.embedding_multiplier
             both = [self._norm(f"{layer}.embedding_norm", ahead), self._norm(f"{layer}.hidden_norm", x)]
             x = self._layer(layer, depth, self._linear(f"{layer}.join", torch.cat(both, -1)), batch)
             x = self._norm(f"{layer}.final_norm", x)
-            means[depth] = self._summed_loss(x, labels, mask) / max(mask.sum().item(), 1)
-        return means
+            found[0, depth], found[1, depth] = self._summed_loss(x, labels, mask), mask.sum()
+        return found
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
@@ -288,7 +312,7 @@ class Oracle:
         stretch = self.model.rotary_scaling_factor
         return 1 + weight * math.log(stretch) / 10 if stretch > 1 else 1
 
-    def _stretch(self, frequency: Tensor, base: float, length: int) -> tuple[Tensor, float]:
+    def _stretch(self, frequency: Tensor, base: float, batch: Batch) -> tuple[Tensor, float]:
         """The frequencies after any scaling, and the factor on cosines and sines."""
         model, width = self.model, 2 * len(frequency)
         kind = (model.rope_type or "yarn") if model.multi_latent_attention else model.position_embedding_type
@@ -298,9 +322,13 @@ class Oracle:
             frequency = (1 - kept) * frequency / model.rope_scaling_factor + kept * frequency
         frequency = frequency / (model.rotary_seq_len_interpolation_factor or 1)
         if kind == "longrope":
-            divisors = model.longrope_long_factor if length > context else model.longrope_short_factor
+            divisors = frequency.new_tensor(model.longrope_short_factor).repeat(*batch.tokens.shape, 1, 1)
+            for row, at in examples_of(batch):
+                length = int(batch.position_ids[row, at].max()) + 1 if batch.own_positions else at[-1] - at[0] + 1
+                if length > context:
+                    divisors[row, at] = frequency.new_tensor(model.longrope_long_factor)
             own = math.sqrt(1 + math.log(stretch) / math.log(context)) if stretch > 1 else 1
-            return frequency / frequency.new_tensor(divisors), model.rope_attention_factor or own
+            return frequency / divisors, model.rope_attention_factor or own
         if kind != "yarn":
             return frequency, 1
         low, high = (
@@ -322,7 +350,7 @@ class Oracle:
         base = model.window_rotary_base if windowed and model.window_rotary_base else model.rotary_base
         frequency, factor = base ** (-2 * pair.double() / rotated), 1.0
         if not (windowed and model.no_window_rope_scaling):
-            frequency, factor = self._stretch(frequency, base, x.shape[1])
+            frequency, factor = self._stretch(frequency, base, batch)
         positions = batch.position_ids if batch.own_positions else torch.arange(x.shape[1], device=x.device)
         angle = positions[..., None, None] * frequency
         cos, sin = (factor * angle.cos()).to(x.dtype), (factor * angle.sin()).to(x.dtype)
@@ -350,8 +378,8 @@ class Oracle:
             inner = F.gelu(up, approximate="none" if exact else "tanh")
         return self._linear(f"{name}.down", inner)
 
-    def _experts(self, name: str, x: Tensor) -> Tensor:
-        weights = self._route(name, self._linear(f"{name}.router", x))
+    def _experts(self, name: str, x: Tensor, batch: Batch) -> Tensor:
+        weights = self._route(name, self._linear(f"{name}.router", x), batch)
         outputs = torch.stack([self._mlp(f"{name}.experts.{e}", x) for e in range(weights.shape[-1])], dim=-1)
         mixed = (outputs * weights[:, :, None]).sum(-1)
         if not self.moe.moe_shared_expert_intermediate_size:
@@ -359,7 +387,7 @@ class Oracle:
         gate = self._linear(f"{name}.shared_gate", x).sigmoid() if self.moe.moe_shared_expert_gate else 1
         return mixed + gate * self._mlp(f"{name}.shared", x)
 
-    def _route(self, name: str, logits: Tensor) -> Tensor:
+    def _route(self, name: str, logits: Tensor, batch: Batch) -> Tensor:
         """Each token's weight for each expert, [batch, sequence, experts]: 0 for the experts that it does not visit."""
         moe, k, experts = self.moe, self.moe.moe_router_topk, logits.shape[-1]
         sigmoid = moe.moe_router_score_function == "sigmoid"
@@ -370,27 +398,47 @@ class Oracle:
             best = moe.moe_router_group_score_topk or k // moe.moe_router_group_topk
             groups = ranking.chunk(moe.moe_router_num_groups, -1)
             totals = torch.stack([group.sort(descending=True).values[..., :best].sum(-1) for group in groups], -1)
-            places = totals.argsort(descending=True).argsort().repeat_interleave(experts // len(groups), -1)
+            places = (
+                totals.argsort(descending=True, stable=True).argsort().repeat_interleave(experts // len(groups), -1)
+            )
             ranking = torch.where(places < moe.moe_router_group_topk, ranking, -math.inf)
-        chosen = torch.zeros_like(scores).scatter(-1, ranking.topk(k).indices, 1)
+        chosen = _best(ranking, k)
         weights = scores * chosen
         if k > 1 if sigmoid else not moe.moe_router_pre_softmax:
             weights = weights / weights.sum(-1, keepdim=True)
         weights = weights * (moe.moe_router_topk_scaling_factor or 1)
 
-        self.routing.loads[name].append(chosen.sum((0, 1)))
-        if moe.moe_aux_loss_coeff and moe.moe_router_load_balancing_type != "none":
-            per_sequence = moe.moe_router_load_balancing_type == "seq_aux_loss"
-            over = (1,) if per_sequence else (0, 1)
-            shares = (scores / scores.sum(-1, keepdim=True)).mean(over)
-            balance = experts * (chosen.mean(over) / k * shares).sum(-1).mean()
-            self.routing.terms["seq_load_balancing_loss" if per_sequence else "load_balancing_loss"].append(balance)
-        if moe.moe_z_loss_coeff:
-            self.routing.terms["z_loss"].append(logits.logsumexp(-1).square().mean())
+        examples = [[row * logits.shape[1] + position for position in at] for row, at in examples_of(batch)]
+        real = sorted(place for example in examples for place in example)
+        if moe.moe_aux_loss_coeff and moe.moe_router_load_balancing_type != "none" and real:
+            # Equations 17 to 20 of the DeepSeek-V3 report. The counts know neither the bias nor the groups.
+            best, shares = _best(scores, k).flatten(0, 1), (scores / scores.sum(-1, keepdim=True)).flatten(0, 1)
+            by_example = moe.moe_router_load_balancing_type == "seq_aux_loss"
+            pools = examples if by_example else [real]
+            terms = [len(at) * experts / k * (best[at].mean(0) * shares[at].mean(0)).sum() for at in pools]
+            key = "seq_load_balancing_loss" if by_example else "load_balancing_loss"
+            self.routing.terms[key].append((torch.stack(terms).sum() / len(real), len(real)))
+        if moe.moe_z_loss_coeff and real:
+            self.routing.terms["z_loss"].append((logits.flatten(0, 1)[real].logsumexp(-1).square().mean(), len(real)))
 
         if moe.moe_expert_capacity_factor is not None:
-            flat = weights.flatten(0, 1)
-            capacity = min(len(flat), math.ceil(len(flat) * k / experts * moe.moe_expert_capacity_factor))
-            kept = torch.zeros_like(flat).scatter(0, flat.topk(capacity, dim=0).indices, 1)
-            weights = weights * kept.view_as(weights)
+            capacity, kept = math.ceil(len(real) * k / experts * moe.moe_expert_capacity_factor), chosen * 0
+            for expert, column in enumerate(weights.flatten(0, 1).T.tolist()):
+                kept.view(-1, experts)[_kept({at: column[at] for at in real if column[at]}, capacity), expert] = 1
+            chosen, weights = kept, weights * kept
+        self.routing.loads[name].append(chosen.flatten(0, 1)[real].sum(0))
         return weights
+
+
+def _best(ranking: Tensor, k: int) -> Tensor:
+    """1 for each token's k best experts, and 0 for the others. Of equal ones, the first is better."""
+    return (ranking.argsort(descending=True, stable=True).argsort() < k).to(ranking.dtype)
+
+
+def _kept(weights: dict[int, float], capacity: int) -> list[int]:
+    """The tokens that an expert keeps. Weights within 2^-15 of the last that fits are equal, and go by their order."""
+    if len(weights) <= capacity:
+        return list(weights)
+    last = sorted(weights.values())[-capacity]
+    evened = {at: last if abs(weight - last) <= last * 2**-15 else weight for at, weight in weights.items()}
+    return sorted(evened, key=lambda at: (-evened[at], at))[:capacity]
