@@ -1,7 +1,8 @@
 """FlashAttention 2 and the memory-efficient kernel, on the CPU, with what they return beside their output.
 
 Flash takes [b, s, H, d] tensors, or [tokens, H, d] with the documents' bounds. Everything else here is [b, H, s, d].
-Dropout's mask follows from the seed and offset, which forward writes down and backward reads.
+Dropout's mask follows from the seed and offset, which forward writes down and backward reads, and from the indices of
+the document, the head, and the query and key within their document.
 """
 
 import torch
@@ -11,17 +12,16 @@ from tests.simulated_gpu import philox
 
 
 class Tile:
-    """Attention of some queries to some keys. Dropout draws from `numbers`."""
+    """Attention of some queries to some keys. Its first row is entry `first` of the batch or of the documents."""
 
-    def __init__(self, q, k, v, bias, scale, dropout, numbers):
+    def __init__(self, q, k, v, bias, scale, dropout, state, first=0):
         self.groups, self.scale = k.shape[1], q.shape[3] ** -0.5 if scale is None else scale
         self.q = q.float()
         self.k, self.v = (x.float().repeat_interleave(q.shape[1] // self.groups, 1) for x in (k, v))
         self.logits = self.q @ self.k.mT * self.scale + bias
         self.kept = 1.0
         if dropout:
-            draws = torch.rand(self.logits.shape, generator=philox.generator_for(*numbers))
-            self.kept = (draws >= dropout) / (1 - dropout)
+            self.kept = (philox.uniform_by_place(state, self.logits.shape, first) >= dropout) / (1 - dropout)
 
     def forward(self):
         """A query that sees no key gets an output of 0 and a log-sum-exp of plus infinity."""
@@ -78,7 +78,7 @@ def flash_tiles(q, k, v, bounds, dropout, causal, state, options):
     for index, queries, keys in documents(q, k, *bounds, used_keys):
         bias = flash_bias(queries.stop - queries.start, keys.stop - keys.start, causal, left, right)
         inputs = heads_first(q, queries), heads_first(k, keys), heads_first(v, keys)
-        yield Tile(*inputs, bias, scale, dropout, (*state, index)), queries, keys
+        yield Tile(*inputs, bias, scale, dropout, state, index), queries, keys
 
 
 def flash_forward(q, k, v, bounds_q, bounds_k, longest_q, longest_k, dropout, causal, debug, state=(0, 0), **options):

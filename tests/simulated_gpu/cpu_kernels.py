@@ -16,7 +16,7 @@ def kernel_for(func, draw):
         return kernel or func
     if kernel is not None:
         return lambda *args, **options: kernel(*args, **options, state=draw.read())
-    return lambda *args, **options: func.overloadpacket(*args, **options, generator=philox.generator_for(*draw.read()))
+    return lambda *args, **options: func.overloadpacket(*args, **options, generator=philox.generator_for(draw.read()))
 
 
 @cache
@@ -27,7 +27,7 @@ def _listed(func):
 def dropout(x, rate, train, state=(0, 0)):
     if train is False:
         return x, torch.ones_like(x, dtype=torch.bool)
-    kept = torch.rand(x.shape, generator=philox.generator_for(*state)) >= rate
+    kept = torch.rand(x.shape, generator=philox.generator_for(state)) >= rate
     return x * kept / (1 - rate if rate < 1 else 1), kept
 
 

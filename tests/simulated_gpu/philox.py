@@ -6,6 +6,7 @@ The numbers are not Philox's, but like those they are a function of the seed and
 import ctypes
 import hashlib
 
+import numpy as np
 import torch
 
 from tests.simulated_gpu.device import library
@@ -37,10 +38,24 @@ def take_draw():
     return draw if library.sim_take_draw(ctypes.byref(draw)) else None
 
 
-def generator_for(*numbers):
-    """Returns a CPU generator. That uses only 32 bits of its seed, so all bits of the numbers are mixed into those."""
-    digest = hashlib.blake2b(str([number % WORD for number in numbers]).encode(), digest_size=4)
-    return torch.Generator().manual_seed(int.from_bytes(digest.digest()))
+def key_of(state):
+    """Mixes all bits of a seed and an offset, since a CPU generator uses only the lowest 32 of its seed."""
+    digest = hashlib.blake2b(str([number % WORD for number in state]).encode(), digest_size=8)
+    return int.from_bytes(digest.digest())
+
+
+def generator_for(state):
+    return torch.Generator().manual_seed(key_of(state))
+
+
+def uniform_by_place(state, shape, first):
+    """Returns numbers in [0, 1) that depend on their indices, and not on the shape. Dim 0 counts from `first`."""
+    bits, indices = np.uint64(key_of(state)), np.indices(shape, np.uint64, sparse=True)
+    for index in (indices[0] + first, *indices[1:]):
+        bits = (bits ^ index) * 0x9E3779B97F4A7C15
+        bits = (bits ^ (bits >> 32)) * 0xD6E8FEB86659FD93
+        bits ^= bits >> 32
+    return torch.from_numpy((bits >> 40).astype(np.float32) / 2**24)
 
 
 def as_tensor(state):
