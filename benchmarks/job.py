@@ -18,6 +18,7 @@ from megatron.parallel.mesh import Mesh
 
 # A small vocabulary leaves the time to the layers.
 BASE = "--train-iters 1 --lr 0 --padded-vocab-size 256 --hidden-dropout 0 --attention-dropout 0"
+DOCUMENTS_A_ROW = 8  # on average, of random lengths
 NO_EFFECT = ("data", "tokenizer", "checkpoint", "logging")
 
 
@@ -40,11 +41,14 @@ def build(config: Config, device: torch.device, micro_batches: int) -> Trials:
     mesh = Mesh(config, device)
     model, rows = config.model, config.run.micro_batch_size
     generator = torch.Generator().manual_seed(mesh.dp.rank)
-    positions = torch.arange(model.seq_length, device=device).repeat(rows, 1)
+    positions = torch.arange(model.seq_length).repeat(rows, 1)
     batches = []
     for ids in torch.randint(model.vocab_size, (micro_batches, rows, model.seq_length + 1), generator=generator):
-        tokens, labels = ids[:, :-1].contiguous().to(device), ids[:, 1:].contiguous().to(device)
-        batches.append(Batch(tokens, labels, torch.ones(tokens.shape, device=device), positions))
+        tokens, labels, first_keys = ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), None
+        if config.data.masks_documents:
+            starts = torch.rand(tokens.shape, generator=generator) < DOCUMENTS_A_ROW / model.seq_length
+            first_keys = torch.where(starts, positions, 0).cummax(1).values
+        batches.append(Batch(tokens, labels, torch.ones(tokens.shape), positions, first_keys).to(device))
     return Trials(mesh, Engine(config, mesh), batches)
 
 

@@ -14,6 +14,12 @@ LLAMA_70B_SHORT = f"""{LLAMA_8B} --num-layers 8 --hidden-size 8192 --num-attenti
     --padded-vocab-size 12800"""
 GPT_7B = """--bf16 --num-layers 32 --hidden-size 4096 --num-attention-heads 32 --padded-vocab-size 50304
     --seq-length 2048 --max-position-embeddings 2048 --micro-batch-size 4"""
+# DeepSpeed Domino's pretrain_gpt3_13b.sh as written, which has Megatron's default dropout.
+DOMINO_GPT_13B = """--fp16 --num-layers 40 --hidden-size 5120 --num-attention-heads 64 --padded-vocab-size 50304
+    --seq-length 1024 --max-position-embeddings 1024 --micro-batch-size 16 --hidden-dropout 0.1
+    --attention-dropout 0.1"""
+LLAMA_70B_STAGE = f"""{LLAMA_70B_SHORT} --num-layers 80 --padded-vocab-size 128256 --sequence-parallel {TP} 8
+    --pipeline-model-parallel-size 4"""
 # Large embeddings make the untrained router spread the tokens over the experts.
 QWEN_MOE_SHORT = f"""{LLAMA} --num-layers 4 --hidden-size 2048 --num-attention-heads 32 --kv-channels 128
     --group-query-attention --num-query-groups 4 --qk-layernorm --ffn-hidden-size 6144 --num-experts 128
@@ -35,5 +41,5 @@ DEEPSEEK_SHORT = f"""{LLAMA} --num-layers 8 --hidden-size 7168 --num-attention-h
     --padded-vocab-size 32000 --seq-length 4096 --micro-batch-size 2"""
 SMALL_LATENTS = "--q-lora-rank 32 --kv-lora-rank 16 --qk-head-dim 16 --qk-pos-emb-head-dim 16 --v-head-dim 16"
 QWEN_MOE_EP = f"{QWEN_MOE_SHORT} {TP} 1 --expert-model-parallel-size 8 --moe-router-force-load-balancing"
-SHRUNK = f"""--num-layers 1 --hidden-size 64 --kv-channels 2 --ffn-hidden-size 32 --seq-length 8 --padded-vocab-size 128
+SHRUNK = f"""--hidden-size 64 --kv-channels 2 --ffn-hidden-size 32 --seq-length 8 --padded-vocab-size 128
     {SMALL_LATENTS}"""

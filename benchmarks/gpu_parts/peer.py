@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu_parts import jobs, report
-from benchmarks.gpu_parts.speed import DEVICE, ON_GPU, configure, medians, utilisation
+from benchmarks.gpu_parts.speed import DEVICE, ON_GPU, REHEARSAL, configure, medians, utilisation
 from megatron.model.kernels import compute_dtype
 
 NAME, MICRO_BATCHES = "The same in transformers, compiled", 8
@@ -42,11 +42,11 @@ def peer(extra: Sequence[str]) -> None:
     llama.to(compute_dtype(config))
     optimizer = torch.optim.AdamW(llama.parameters(), lr=0.0, fused=True)
 
-    @torch.compile(disable=not ON_GPU)
+    @torch.compile(disable=REHEARSAL)
     def loss(x: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(llama.lm_head(x).float().flatten(0, 1), labels.flatten())
 
-    for block in llama.model.layers if ON_GPU else ():
+    for block in () if REHEARSAL else llama.model.layers:
         block.compile()
 
     def step() -> float:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from benchmarks.gpu_parts import jobs, require
+from benchmarks.gpu_parts.speed import REHEARSAL
 from megatron.api import train
 from megatron.config import parse
 from megatron.launch import startup
@@ -27,7 +28,7 @@ ITERATIONS = 8
 RUN = f"""{jobs.LLAMA.replace("--bf16", "")} --num-layers 2 --num-attention-heads 4 --micro-batch-size 2
     --global-batch-size 8 --train-iters {ITERATIONS} --lr 0.002 --mock-data --tokenizer-type NullTokenizer
     --vocab-size 500 --attention-dropout 0 --hidden-dropout 0.1 --eval-iters 1 --eval-interval 3 --log-interval 1"""
-SIZES = {"cuda": "--hidden-size 256 --seq-length 256", "cpu": "--hidden-size 32 --seq-length 16"}
+SIZES = "--hidden-size 32 --seq-length 16" if REHEARSAL else "--hidden-size 256 --seq-length 256"
 PRECISIONS = {"bf16": "--bf16", "fp16": "--fp16 --loss-scale 1024", "fp32": ""}
 PLAIN = "--fused-kernels off --cuda-graphs off"
 
@@ -45,24 +46,20 @@ def selfcheck(name: str, flags: str, _: Sequence[str]) -> None:
     require(name, ", ".join(f"{count} {word}" for word, count in counts.items()), right)
 
 
-def runs(ranks: int, layout: str, _: Sequence[str], title: str = "") -> None:
+def runs(title: str, ranks: int, layout: str, _: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (ranks, layout, title or f"{ranks} rank(s)", Path(folder)), ranks)
+        torch.multiprocessing.spawn(_rank, (ranks, layout, title, Path(folder)), ranks)
 
 
 def _rank(rank: int, ranks: int, layout: str, title: str, folder: Path) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    os.environ.update(
-        NCCL_ALGO="Ring", CUBLAS_WORKSPACE_CONFIG=":4096:8"
-    )  # for --deterministic-mode, before CUDA starts
+    # One of the runs has --deterministic-mode, and CUDA will have read these by then.
+    os.environ.update(NCCL_ALGO="Ring", CUBLAS_WORKSPACE_CONFIG=":4096:8")
     torch.set_num_threads(1)
     backend = ["--distributed-backend", shared_backend(rank, os.environ)]
-    config = parse([*f"{RUN} {SIZES['cpu']} {layout}".split(), *backend], ranks)
+    config = parse([*f"{RUN} {SIZES} {layout}".split(), *backend], ranks)
     device = startup.start(config, dist.FileStore(str(folder / "store"), ranks))
-    flags, on_gpu = (
-        f"{RUN} {SIZES[device.type]} {PRECISIONS[training_precision(device)]} {layout}",
-        device.type == "cuda",
-    )
+    flags, on_gpu = f"{RUN} {SIZES} {PRECISIONS[training_precision(device)]} {layout}", device.type == "cuda"
 
     def run(name: str, more: str, *words: str) -> tuple[list[float], str]:
         metrics, text = folder / f"{name}.jsonl", io.StringIO()
@@ -78,15 +75,15 @@ def _rank(rank: int, ranks: int, layout: str, title: str, folder: Path) -> None:
         rows = map(json.loads, metrics.read_text().splitlines())
         return [row["loss"] for row in rows if "grad_norm" in row], text.getvalue()
 
-    def judge(what: str, found: list[float], expected: list[float], limit: float, text: str = "") -> None:
-        """`limit` is a share of what the run has learned."""
+    def judge(what: str, found: list[float], expected: list[float], limit: float, text: str, *lines: str) -> None:
+        """`limit` is a share of what the run has learned. On a GPU, `text` must show the tuned path and `lines`."""
         error = max(abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True))
         error /= abs(expected[0] - expected[-1])
-        tuned = not on_gpu or ("is replayed" in text and "Triton's agree" in text)
+        tuned = not on_gpu or all(line in text for line in ("is replayed", "Triton's agree", *lines))
         if rank == 0:
-            words = f"loss {found[0]:.2f} to {found[-1]:.2f}, off by {error:.1%} of that" + ", but fell back" * (
-                not tuned
-            )
+            words = f"loss {found[0]:.2f} to {found[-1]:.2f}, off by {error:.1%} of that"
+            if not tuned:
+                words += ", but fell back"
             require(f"{title}: {what}", words, error <= limit and found[-1] < found[0] and tuned)
 
     # One split throughout, since each draws its own dropout masks. The first run takes the defaults, and names it.
@@ -108,7 +105,7 @@ def _rank(rank: int, ranks: int, layout: str, title: str, folder: Path) -> None:
 
     if ranks > 1:
         coded, text = run("int8", f"{split} --compress-activations int8")
-        judge("8-bit collectives against eager PyTorch", coded, plain, 0.1, text * ("8-bit kernel agrees" in text))
+        judge("8-bit collectives against eager PyTorch", coded, plain, 0.1, text, "8-bit kernel agrees")
 
     if not on_gpu or torch.cuda.get_device_capability(device) >= (8, 9):
         eight_bits, text = run("fp8", f"{split} --fp8-format hybrid")

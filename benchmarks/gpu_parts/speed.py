@@ -1,6 +1,7 @@
 """Times the trainer on one GPU: whole jobs, and rank 0 of larger ones on an emulated link."""
 
 import gc
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +16,8 @@ import torch.distributed as dist
 
 from benchmarks import job
 from benchmarks.gpu_parts import jobs, report, require
-from domino.tuner import Quartiles, take_turns
+from domino.fp8 import E4M3, AddProduct, Quantised, add_product, quantise
+from domino.tuner import Quartiles, take_turns, timed
 from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.config.parallel import Compression
@@ -24,12 +26,14 @@ from megatron.engine.trials import BASELINE, Setting, Trials, candidates, device
 from megatron.planner.gpus import peak_tflops
 from megatron.planner.memory import memory
 from megatron.planner.rank import RankPlan
-from megatron.spec.graphs import high_priority_groups, uses_graphs
+from megatron.spec.graphs import high_priority_groups, obstacle, uses_graphs
 from megatron.spec.model import flops_per_token
 
 ON_GPU = torch.cuda.device_count() > 0
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+REHEARSAL = not ON_GPU or os.environ.get("TRITON_INTERPRET") == "1"  # the simulated GPU sets that
 ROUNDS = 3
+REPEATS = 10  # of a single kernel, in each round
 USABLE = 0.8  # of the GPU's memory, by the plan
 KINDS = {
     "attention": "sdpa|flash|fmha|cudnn",
@@ -42,14 +46,16 @@ UNSPLIT = Setting()
 
 def configure(flags: str, extra: Sequence[str], ranks: int = 1) -> tuple[Config, str]:
     """The job, with fewer layers if it would not fit, and the words for any such change."""
-    words = [*flags.split(), "--eval-iters", "0", *([] if ON_GPU else jobs.SHRUNK.split()), *extra]
+    words = [*flags.split(), "--eval-iters", "0", *(jobs.SHRUNK.split() if REHEARSAL else []), *extra]
     config = asked = job.configure(words, ranks)
-    if not ON_GPU:
+    stages = config.parallel.pipeline_model_parallel_size
+    if REHEARSAL:
+        config = config.replace(num_layers=stages)
         return config.replace(moe_ffn_hidden_size=16) if config.moe.num_experts else config, " (shrunk)"
     if not torch.cuda.is_bf16_supported(including_emulation=False):
         config = config.replace(bf16=False, fp16=True, loss_scale=1024)
-    while planned_peak(config) > USABLE * torch.cuda.mem_get_info(DEVICE)[1] and config.model.num_layers > 1:
-        config = config.replace(num_layers=config.model.num_layers // 2)
+    while planned_peak(config) > USABLE * torch.cuda.mem_get_info(DEVICE)[1] and config.model.num_layers > stages:
+        config = config.replace(num_layers=config.model.num_layers // (2 * stages) * stages)
     return config, f" ({config.model.num_layers} layers fit)" * (config.model.num_layers != asked.model.num_layers)
 
 
@@ -75,6 +81,8 @@ def built(config: Config, micro_batches: int, name: str) -> Iterator[Trials]:
         warnings = [line for line in notices if line.startswith("warning")]
         if uses_graphs(config) and trials.engine.graphs.failure:
             warnings.append(f"no CUDA graphs, since {trials.engine.graphs.failure}")
+        if ON_GPU and not uses_graphs(config):
+            report(name, f"eager, since {obstacle(config) or 'CUDA graphs are turned off'}")
         for line in warnings:
             require(name, line, right=False)
         trials.mesh.release_graphs()
@@ -100,7 +108,7 @@ def judged(changed: str, met: bool) -> bool | None:
 
 
 def device_time(name: str, work: Callable[[], object]) -> None:
-    if not ON_GPU:
+    if REHEARSAL:
         return
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
@@ -147,6 +155,30 @@ def fp8(extra: Sequence[str]) -> None:
     config, changed = configure(f"{jobs.LLAMA_8B_SHORT} --fp8-format hybrid", extra)
     speed = whole_steps(f"{name}, bf16", config.replace(fp8_format=None), 8) / whole_steps(f"{name}, FP8", config, 8)
     report(f"{name}{changed}: FP8 against bf16", f"{speed:.2f} times the speed", "1.25", judged(changed, speed >= 1.25))
+    if ON_GPU:
+        fp8_weight_grads(config)
+
+
+def fp8_weight_grads(config: Config) -> None:
+    """Times both ways to add the MLP's weight gradient, on either side of the count of tokens that chooses one."""
+    from megatron.fused import grouped
+
+    widths = config.model.hidden_size, config.model.mlp_width
+    into = torch.zeros(widths, device=DEVICE)
+    job.start_alone(1)  # a timing is shared among the ranks
+
+    def seconds(add: AddProduct, *operands: Quantised) -> float:
+        return timed(lambda: [add(into, *operands) for _ in range(REPEATS)], DEVICE) / REPEATS
+
+    for tokens in (config.model.seq_length // 2, config.model.seq_length, 2 * config.model.seq_length):
+        matrices = (torch.randn(tokens, width, device=DEVICE) for width in widths)
+        operands = [quantise(x, Quantised.empty(x, E4M3)) for x in matrices]
+        with mock.patch.object(grouped, "MOST_FP8_TOKENS", tokens):
+            ways = {"ours": grouped.add_fp8_product, "cuBLAS and a sum": add_product}
+            times = medians({name: partial(seconds, add, *operands) for name, add in ways.items()})
+        found = ", ".join(f"{name} {time * 1e3:.2f}" for name, time in times.items())
+        report(f"An FP8 weight gradient, {tokens:,} tokens: ms", found)
+    dist.destroy_process_group()
 
 
 def muon(extra: Sequence[str]) -> None:
@@ -157,16 +189,29 @@ def muon(extra: Sequence[str]) -> None:
 
 
 def one_rank(
-    name: str, flags: str, ranks: int, links: Mapping[int | None, int | None], extra: Sequence[str], more: bool = False
+    name: str,
+    flags: str,
+    ranks: int,
+    links: Mapping[int | None, int | None],
+    extra: Sequence[str],
+    *,
+    more: bool = False,
+    packed: bool = False,
 ) -> None:
-    """`links` has each GB/s, or None for no link, with its goal. `more` adds what `auto` picks, and the eager path."""
+    """`links` has each GB/s, or None for no link, with its goal. `more` adds what `auto` picks, and the eager path.
+
+    With `packed`, each row holds several documents, which do not attend to each other.
+    """
     config, changed = configure(f"{jobs.TP} {ranks} {flags}", extra, ranks)
-    with built(config, 2, name) as trials:
+    config = config.replace(reset_attention_mask=True) if packed else config
+    count = 2 * config.parallel.pipeline_model_parallel_size  # of micro-batches, so that a pipeline fills
+    with built(config, count, name) as trials:
         settings = [Setting(each.dim, each.count, muted=True) for each in candidates(config, [2])]
 
         def milliseconds() -> dict[Setting, float]:
             trials.prepare(*settings)
-            return {key: s * 500 for key, s in medians({s: partial(trials.passes, s) for s in settings}).items()}
+            seconds = medians({each: partial(trials.passes, each) for each in settings})
+            return {each: time * 1e3 / count for each, time in seconds.items()}
 
         for gbs, goal in links.items():
             with linked(trials, gbs):

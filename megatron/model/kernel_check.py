@@ -196,8 +196,8 @@ class Inputs:
                 self._random(tokens, 1, spec.rotated),
                 Heads(ROWS, length, len(own), len(own), spec.width, rope, True),
             )
-            join = partial(kernels.join_latent, q, kv, heads=heads)
-            yield "the QKV split", self._passes(lambda: join(key.expand(-1, len(own), -1)), q, kv, key)
+            join = partial(kernels.join_latent, q, kv)
+            yield "the QKV split", self._passes(lambda: join(key.expand(-1, len(own), -1), heads), q, kv, key)
             for size in (each.size for each in spec.norms if each):
                 x, norm = self._random(tokens, size), self._norm(size)
                 yield "norms", self._passes(partial(kernels.norm, x, norm), x, *norm[:2])

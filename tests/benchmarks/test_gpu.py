@@ -8,10 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import gpu
-from benchmarks.gpu_parts import speed
 from domino.link import Launch
-from tests.engine import graph_stand_ins as stand_ins
-from tests.ranks import run_ranks
 
 SCRIPT = """
 import sys, time
@@ -21,10 +18,14 @@ report(sys.argv[2], "a figure")
 """
 
 
-def test_a_part_that_crashes_or_hangs_hides_neither_its_own_rows_nor_the_others(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def script(tmp_path, monkeypatch):
     (tmp_path / "part.py").write_text(SCRIPT)
     monkeypatch.setattr(gpu, "__file__", str(tmp_path / "part.py"))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+
+
+def test_a_part_that_crashes_hides_neither_its_own_rows_nor_the_others(script, capsys):
     with pytest.raises(SystemExit, match="1"):
         gpu.main(["--only", "1b", "fp8"])
     printed = capsys.readouterr().out
@@ -32,22 +33,27 @@ def test_a_part_that_crashes_or_hangs_hides_neither_its_own_rows_nor_the_others(
     assert cells == [["1b", "a figure", "", ""], ["1b", "exit status 1", "", "FAILED"], ["fp8", "a figure", "", ""]]
     assert "ZeroDivisionError" in printed
 
-    monkeypatch.setattr(gpu, "SHORTEST_S", 0.5)
-    assert [row.verdict for row in gpu.run_part("8b", [], time.monotonic() + 1)][-1] == "FAILED"
+
+def test_a_part_that_the_clock_cuts_short_is_skipped_and_one_that_hangs_has_failed(script, monkeypatch):
+    monkeypatch.setattr(gpu, "SHORTEST_S", 0.1)
     assert [row.verdict for row in gpu.run_part("8b", [], time.monotonic())] == ["skipped"]
+    assert gpu.run_part("8b", [], time.monotonic() + 0.3, hung_s=60)[-1].verdict == "skipped"
+    assert gpu.run_part("8b", [], time.monotonic() + 60, hung_s=0.3)[-1].verdict == "FAILED"
 
 
-def timed_as_graphs():
-    speed.dist.destroy_process_group()
-    with stand_ins.installed():
-        speed.one_rank("rank", speed.jobs.LLAMA_8B.replace("--bf16", ""), 8, {360: 125}, [])
-        return stand_ins.Graph.alive
+def test_a_killed_command_takes_its_parts_and_their_ranks_with_it():
+    """They hold this test's pipe, which therefore ends only when they all have."""
+    part = [*gpu.TETHERED, "sh", "-c", "sleep 60 & echo started; wait"]
+    start = f"import subprocess as s; s.Popen({part}, stdin=s.PIPE, start_new_session=True).wait()"
+    with subprocess.Popen([sys.executable, "-c", start], stdout=subprocess.PIPE) as command:
+        assert command.stdout.readline() == b"started\n"
+        command.kill()
+        assert command.communicate(timeout=30)[0] == b""
 
 
-def test_a_rank_is_timed_as_graphs(capfd):
-    assert run_ranks(1, timed_as_graphs) == [0]
-    printed = capfd.readouterr()
-    assert "is replayed" in printed.err and "360 GB/s: ms" in printed.out and "FAILED" not in printed.out
+def test_sets_and_parts_may_be_named_together():
+    assert gpu.chosen(["8b", "selfcheck", "1b"]) == {"selfcheck": ["kernels", "layouts"], "goals": ["1b", "8b"]}
+    assert sum(map(len, gpu.SETS.values())) == len(gpu.PARTS) and not gpu.SETS.keys() & gpu.PARTS.keys()
 
 
 def test_the_emulated_link_takes_a_collectives_bytes_over_the_bus_bandwidth():
@@ -61,4 +67,4 @@ def test_the_emulated_link_takes_a_collectives_bytes_over_the_bus_bandwidth():
 def test_the_whole_command_rehearses():
     done = subprocess.run([sys.executable, gpu.__file__], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("| ok ") == 13 and "skipped" not in done.stdout
+    assert done.stdout.count("| ok ") == 25 and "skipped" not in done.stdout

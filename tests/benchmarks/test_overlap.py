@@ -176,10 +176,3 @@ def test_an_interleaved_pipeline_is_set_beside_its_theory(tmp_path):
 @pytest.mark.slow
 def test_host_cost_has_a_row_for_each_layer_and_split():
     assert len([line for line in run("host_cost.py", "--rounds 1").splitlines() if line.startswith("| Llama")]) == 5
-
-
-@pytest.mark.slow
-def test_the_h100_command_runs_when_shrunk():
-    toy = "--num-layers 1 --hidden-size 64 --ffn-hidden-size 64 --padded-vocab-size 128 --seq-length 16"
-    printed = run("h100.py", f"{toy} --rounds 1 --peak-tflops 1")
-    assert (printed.count("MFU"), printed.count("One TP 8 rank")) == (1, 2)

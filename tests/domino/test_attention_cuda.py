@@ -200,9 +200,3 @@ def test_flash3_comes_first_where_installed_and_deterministic_mode_avoids_cudnn(
         assert [choose(*call, 0.0), choose(*call, 0.1)] == ["flash3", "flash2"]
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert choose(*call, 0.0, "fused") == "flash2"
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_real_kernels(dtype):
-    assert [check for check in check_attention(torch.device("cuda", 0), dtype) if not check.passed] == []

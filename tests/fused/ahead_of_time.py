@@ -44,12 +44,14 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
         backend = make_backend(target)
         binder = create_function_from_signature(kernel.signature, kernel.params, backend)
         parsed, *source = kernel._pack_args(backend, options, *binder(*arguments, **options))
-        code = triton.compile(ASTSource(kernel, *source), target=target, options=parsed.__dict__).asm
+        build = triton.compile(ASTSource(kernel, *source), target=target, options=parsed.__dict__)
+        code = build.asm
         BUILDS.append(
             {
                 "kernel": f"{kernel.module}.{kernel.__name__}",
                 "capability": capability,
                 "bytes": len(code["cubin"]),
+                "shared": build.metadata.shared,
                 "narrow": narrow_offsets(code["ttir"]),
                 "wide loads": bool(re.search(r"ld\.global\.(v4|v2\.b64)|cp\.async\.cg", code["ptx"])),
             }
@@ -72,5 +74,5 @@ if __name__ == "__main__":
         inputs = Inputs(Sizes(config), torch.device("meta"), compute_dtype(config), compute_dtype(config))
         list(inputs.results(fused(config)))
         round_trips(codec.convert, config.model.hidden_size, compute_dtype(config), CPU)
-    hold[(24,)](10_000, num_warps=16)
+    hold(24, 10_000, CPU)
     print(json.dumps(BUILDS))

@@ -14,6 +14,7 @@ from megatron.tools.selfcheck.compare import LLAMA
 from tests.fused.ahead_of_time import narrow_offsets
 
 ROOT = Path(__file__).parents[2]
+WIRE = "benchmarks.gpu_parts.wire._hold"
 WIDE = "--hidden-size 1024 --kv-channels 128 --ffn-hidden-size 4096 --padded-vocab-size 16384"
 EVERYTHING = f"""{WIDE} --bf16 --swiglu --position-embedding-type rope --qk-layernorm --hidden-dropout 0.1
     --fp8-format hybrid"""
@@ -48,13 +49,14 @@ def builds(*jobs):
 
 
 def test_every_kernel_compiles_with_wide_loads_and_64_bit_offsets():
-    found, launched = builds(EXPERTS, LATENT), set()
+    found, launched = builds(EXPERTS, LATENT), {WIRE}
     for path in ROOT.glob("[dm]*/fused/*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         launched |= {f"{module}.{name}" for name in re.findall(r"(?:launch|_run)\(\s*(_\w+),", path.read_text())}
     assert len(launched) >= 10
     for capability in (80, 90, 100):
         assert {each["kernel"] for each in found if each["capability"] == capability and each["wide loads"]} == launched
+    assert [each["shared"] for each in found if each["kernel"] == WIRE and each["capability"] == 90] == [80 * 1024]
 
 
 @pytest.mark.slow
