@@ -105,8 +105,9 @@ def random_batches(
         tokens, labels = torch.randint(vocabulary, (2, *shape), generator=generator)
         ends = torch.rand(shape, generator=generator) < 0.2
         starts = (position * ends.roll(1, dims=1)).cummax(dim=1).values
-        mask, padding = torch.ones(shape), torch.zeros(shape, dtype=torch.bool)
+        mask, padding = torch.ones(shape), None
         if config.data.eod_mask_loss:
+            padding = torch.zeros(shape, dtype=torch.bool)
             padding[0, shape[1] - shape[1] // 4 :] = True
             mask = ~ends & ~padding
         if config.data.reset_attention_mask:
