@@ -1,7 +1,7 @@
 """Files that appear whole or not at all: written under a private name beside their place, then moved there.
 
 There are no locks. Writers of one file do not disturb each other's bytes, and the first to finish removes the drafts
-of the others, killed ones included.
+of the others, killed ones included. What is replaced keeps its permissions, and a folder that exists stays that folder.
 """
 
 import errno
@@ -9,27 +9,30 @@ import os
 import re
 import shutil
 import signal
+import stat
 import sys
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{32}\.draft", re.DOTALL)
+DRAFT_FOLDER = re.compile(r"\.(.+)\.[0-9a-f]{32}\.partial", re.DOTALL)
+ACCESS_LIST = "system.posix_acl_access"
 
 
-def drafts_in(folder: Path) -> dict[str, list[Path]]:
-    """By the name of the file that each is a draft of."""
+def drafts_in(folder: Path, pattern: re.Pattern[str] = DRAFT) -> dict[str, list[Path]]:
+    """Returns the folder's drafts, by the name of the file that each is a draft of."""
     found: dict[str, list[Path]] = {}
     with suppress(OSError):
-        for match in filter(None, map(DRAFT.fullmatch, os.listdir(folder))):
+        for match in filter(None, map(pattern.fullmatch, os.listdir(folder))):
             found.setdefault(match[1], []).append(folder / match[0])
     return found
 
 
 def remove(paths: Iterable[Path]) -> None:
-    """As far as it can: in a shared folder, some may be another user's."""
+    """Removes the files that it can. In a shared folder, some may be another user's."""
     for path in paths:
         with suppress(OSError):
             path.unlink()
@@ -76,17 +79,46 @@ def write_output(path: Path, content: bytes) -> None:
         write_durably(path, content)
 
 
+def is_vacant(folder: Path) -> bool:
+    """Says whether `filling` can take this place: it is absent, or a folder that holds nothing but drafts."""
+    return not folder.exists() or (folder.is_dir() and all(map(DRAFT_FOLDER.fullmatch, os.listdir(folder))))
+
+
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
-    """Yields a draft folder. If the block succeeds, it takes the place of `folder`, which is absent or empty."""
-    draft = folder.with_name(f"{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+def filling(folder: Path, last: Collection[str] = ()) -> Iterator[Path]:
+    """Yields a draft folder. If the block succeeds, `folder`, which is vacant, gets the draft's contents.
+
+    A new folder appears by one rename. One that exists may be private, a mount point or a shell's working folder, so
+    the draft lies inside it and its entries move up. Those in `last`, by which readers know the folder, move last.
+    """
+    home = folder if folder.exists() else folder.parent
+    draft = home / f".{folder.name}.{uuid.uuid4().hex}.partial"
     try:
         draft.mkdir(parents=True)
         yield draft
-        draft.rename(folder)
-        sync(folder.parent)
+        if not is_vacant(folder):
+            raise OSError(errno.ENOTEMPTY, "something else has written to it meanwhile")
+        if folder.exists():
+            _move_all(sorted(draft.iterdir(), key=lambda entry: entry.name in last), folder)
+        else:
+            draft.rename(folder)
+        for place in (folder, folder.parent):
+            sync(place)
+            for other in drafts_in(place, DRAFT_FOLDER).get(folder.name, ()):
+                shutil.rmtree(other, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _move_all(entries: Sequence[Path], folder: Path) -> None:
+    try:
+        for entry in entries:
+            entry.rename(folder / entry.name)
+    except BaseException:  # a signal too
+        for entry in entries:
+            if not entry.exists():
+                (folder / entry.name).rename(entry)
+        raise
 
 
 @contextmanager
@@ -97,8 +129,12 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
     kill may leave some missing, but never an old one beside a new one.
     """
     with _drafting(paths) as drafts, _drafting(paths) as asides:
+        modes = {draft: _create_like(path, draft) for path, draft in zip(paths, drafts) if path.is_file()}
         yield drafts
         for draft in drafts:
+            if draft in modes:
+                with suppress(PermissionError):  # a file system without modes
+                    draft.chmod(modes[draft])
             sync(draft)
         for path in paths:
             remove(other for other in drafts_in(path.parent).get(path.name, ()) if other not in drafts)
@@ -114,6 +150,24 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
                     with suppress(FileNotFoundError):
                         aside.replace(path)
             raise
+
+
+def _create_like(old: Path, draft: Path) -> int:
+    """Creates a private draft with the old file's owner, group and access list. Returns the mode that it must get."""
+    before = old.stat()
+    draft.touch(0o600)
+    for owner, group in ((-1, before.st_gid), (before.st_uid, -1)):
+        with suppress(OSError):  # only root may give a file away, and only a member may give it to a group
+            os.chown(draft, owner, group)
+    if draft.stat().st_gid != before.st_gid:  # the old group's rights must not pass to ours
+        return stat.S_IMODE(before.st_mode) & ~stat.S_IRWXG
+    if sys.platform == "linux":
+        with suppress(OSError):  # it has one only if its folder hands one down
+            os.removexattr(draft, ACCESS_LIST)
+        with suppress(OSError):
+            os.setxattr(draft, ACCESS_LIST, os.getxattr(old, ACCESS_LIST))
+            draft.chmod(0o600)
+    return stat.S_IMODE(before.st_mode)
 
 
 def holds(path: Path, file: os.stat_result) -> bool:
@@ -139,9 +193,10 @@ def creating(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def tidy_on_termination() -> Iterator[None]:
-    """SLURM ends a job with SIGTERM. As an exception, that removes the drafts on its way out."""
+    """Turns SLURM's SIGTERM and a closed terminal's SIGHUP into an exception, which removes the drafts on its way."""
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, previous)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, lambda received, _: sys.exit(128 + received))
+                stack.callback(signal.signal, number, previous)
         yield

@@ -14,10 +14,12 @@ from megatron.checkpoint.tokenizer_files import available
 from megatron.errors import UserError
 
 TOKENS_COMPARED = 1000
+MATRICES_COMPARED, ROWS_COMPARED = 16, 512
+LEAST_LIKENESS = 0.25  # models from different random starts are near 0, and fine-tunings of one model near 1
 
 
 def average(sources: Sequence[Source]) -> Source:
-    """It has the last one's flags and tokenizer, and only weights: no optimizer has ever been at them."""
+    """Returns the mean. It has the last one's flags and tokenizer, and only weights: no optimizer has been at them."""
     last, paths = sources[-1], [source.path.resolve() for source in sources]
     if twice := [path for path in paths if paths.count(path) > 1]:
         raise UserError(f"--average names {twice[0]} twice; a run's folder stands for its newest checkpoint. Drop one.")
@@ -39,10 +41,14 @@ def average(sources: Sequence[Source]) -> Source:
             )
     for source in sources:
         source.check_shapes()
-    if len({source.run_id for source in sources} - {None}) > 1:
-        last.notices.append(
-            "warning: these are different runs. Their mean is of use only if they began from one model."
-        )
+    sources = [source.refusing_non_finite() for source in sources]
+    for source in sources[:-1]:
+        one_run = source.run_id is not None and source.run_id == last.run_id
+        if not one_run and (likeness := _likeness(source, sources[-1])) < LEAST_LIKENESS:
+            raise UserError(
+                f"The weights of {source.path} and {last.path} are unrelated (their correlation is {likeness:.2f}), so "
+                "their mean would be no model. --average needs checkpoints that were trained from one start."
+            )
 
     exact = [source.tensors["weight"] | source.tensors.get("master", {}) for source in sources]
     weights = {}
@@ -52,6 +58,20 @@ def average(sources: Sequence[Source]) -> Source:
         mean = Stored.whole(weight.shape, dtype, partial(_mean, parts, dtype))
         weights[name] = mean if weight.dtype.is_floating_point else weight  # a user's counts and masks
     return replace(last, index=lambda: {"weight": weights}, progress=None, counters={}, data=None, run_id=None)
+
+
+def _likeness(one: Source, other: Source) -> float:
+    """Returns the median correlation between the two models' matrices, over a sample of their layers."""
+    shapes = sorted(_shapes(one).items())
+    names = [name for name, shape in shapes if name.startswith("layers.") and len(shape) == 2]
+    found = []
+    for name in names[:: len(names) // MATRICES_COMPARED + 1]:
+        pair = [source.tensors["weight"][name] for source in (one, other)]
+        values = torch.stack(
+            [each.rows(0, min(ROWS_COMPARED, each.shape[0])).read().flatten().double() for each in pair]
+        )
+        found.append(torch.corrcoef(values)[0, 1])
+    return float(torch.stack(found).nanmedian())  # a constant matrix has no correlation
 
 
 def _shapes(source: Source) -> dict[str, tuple[int, ...]]:

@@ -3,7 +3,7 @@
     latest_checkpointed_iteration.txt    the newest lasting iteration
     iter_0000100/                        a lasting checkpoint
     non_persistent/iter_0000130/         the rolling one
-    iter_0000140.partial/                being written or removed, and never read
+    iter_0000140.1f3a9c0e.partial/       being written or removed, and never read
     superseded/                          checkpoints that a run went back past
     writer                               the job that is writing here (see writer.py)
 
@@ -29,6 +29,8 @@ from megatron.errors import UserError
 
 TRACKER = "latest_checkpointed_iteration.txt"
 ROLLING, SUPERSEDED, RELEASE = "non_persistent", "superseded", "release"
+UNFINISHED = re.compile(r"iter_\d{7,}\.[0-9a-f]{8}\.partial")
+OWN_ENTRY = re.compile(r"checkpoint\.json|pieces\.json|rank_\d+\.safetensors|tokenizer|\.nfs\w+")  # of a checkpoint
 
 
 def name_of(iteration: int) -> str:
@@ -114,8 +116,9 @@ class SaveFolder:
         # Before anything is written, since a killed save may have filled the disk. It also leaves a frozen job, which
         # may be about to publish, with nothing to rename.
         for unfinished in [*self.root.glob("iter_*.partial"), *self.root.glob(f"{ROLLING}/iter_*.partial")]:
-            with suppress(FileNotFoundError):
-                self._remove(unfinished)
+            if UNFINISHED.fullmatch(unfinished.name):
+                with suppress(FileNotFoundError):
+                    self._remove(unfinished)
         present = self._held()
         # A kill may have come before the tracker's turn.
         if at_home and present[-1] == self.root / name_of(self.iteration):
@@ -152,11 +155,14 @@ class SaveFolder:
         return target
 
     def prune(self) -> None:
-        """Removes the replaced checkpoints, unless another job has taken the folder."""
+        """Removes the replaced checkpoints, unless another job has taken the folder or someone has added to them."""
         while self.replaced and self.writer.visible():
             path = self.replaced.pop()
             try:
-                self._remove(path)
+                if added := [entry.name for entry in path.iterdir() if not OWN_ENTRY.fullmatch(entry.name)]:
+                    print(f"keeping {path}, since it holds {min(added)}, which no save wrote", file=sys.stderr)
+                else:
+                    self._remove(path)
             except OSError as error:
                 print(f"warning: cannot remove {path}: {error.strerror}", file=sys.stderr)
 

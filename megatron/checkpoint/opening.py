@@ -10,7 +10,7 @@ from megatron.checkpoint.files import reading
 from megatron.checkpoint.megatron_lm import legacy, torch_dist
 from megatron.checkpoint.pieces import Damaged
 from megatron.checkpoint.source import Source
-from megatron.config.checkpoint import is_hub_name
+from megatron.config.checkpoint import hub_advice, hub_name
 from megatron.errors import UserError
 
 # Signs of weights in a form that we do not read. Training from scratch beside them would be a silent loss.
@@ -22,8 +22,8 @@ def open_checkpoint(name: str, step: int | None = None, hub: bool = True) -> Sou
 
     None means that nothing has been saved there yet. Whatever is there and cannot be read is an error.
     """
-    if hub and is_hub_name(name):
-        source = hf.open_hf(hf.download(name, weights=False), name)
+    if hub and "/" in name and (repository := hub_name(name)):
+        source = hf.open_hf(hf.download(repository, weights=False), repository)
     elif (path := _locate(Path(name), step)) is None:
         return None
     else:
@@ -37,7 +37,9 @@ def open_checkpoint(name: str, step: int | None = None, hub: bool = True) -> Sou
 def open_existing(name: str, step: int | None = None, flag: str = "--load") -> Source:
     source = open_checkpoint(name, step)
     if source is None:
-        raise UserError(f"{flag} {name} holds no checkpoint. Name a run's --save folder or a Hugging Face model.")
+        raise UserError(
+            f"{flag} {name} holds no checkpoint. Name a run's --save folder or a Hugging Face model.{hub_advice(name)}"
+        )
     return source
 
 

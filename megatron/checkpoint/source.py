@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -22,6 +22,7 @@ from megatron.spec.model import ModelSpec, describe
 
 Tensors = dict[str, dict[str, Stored]]  # by kind ("weight", "exp_avg", ...), then by logical name
 Section = TypeVar("Section")
+LACKING_LOSS = "lacking_balancing_loss"  # among the flags: describes one of Megatron's that we cannot train with
 
 
 @dataclass(kw_only=True)
@@ -94,6 +95,33 @@ class Source:
         tensors = {kind: {n: named[n] for n in named if n in weights} for kind, named in self.tensors.items()}
         notices = [*self.notices, f"warning: taking the block {self.own_block} for the stock block{left}"]
         return replace(self, flags=self.flags | {"own_block": None}, index=lambda: tensors, notices=notices)
+
+    def refusing_non_finite(self, dtype: torch.dtype | None = None) -> "Source":
+        """Returns this checkpoint with a check on each read: every value is finite, also once it is cast to `dtype`."""
+
+        def check(what: str, values: Tensor) -> Tensor:
+            if values.numel() and values.is_floating_point():
+                extremes = torch.stack(values.aminmax())
+                if not extremes.isfinite().all():
+                    raise UserError(f"{what} in {self.path} holds a NaN or an infinity. Take another checkpoint.")
+                if dtype and not extremes.to(dtype).isfinite().all():
+                    raise UserError(
+                        f"{what} in {self.path} reaches {extremes.abs().max():g}, which {dtype} cannot hold. "
+                        "Choose --dtype bf16 or fp32."
+                    )
+            return values
+
+        def checked(kind: str, name: str, stored: Stored) -> Stored:
+            step = partial(check, name if kind == "weight" else f"The optimizer's {kind} of {name}")
+            return replace(stored, pieces=[piece.then(piece.start, piece.size, step) for piece in stored.pieces])
+
+        def index() -> Tensors:
+            return {
+                kind: {name: checked(kind, name, each) for name, each in named.items()}
+                for kind, named in self.tensors.items()
+            }
+
+        return replace(self, index=index)
 
     def section(self, kind: type[Section], bounded: bool = False, **defaults: Any) -> Section:
         """A part of the configuration from the stored flags. Absent ones have their defaults."""

@@ -4,6 +4,7 @@ So do the two files of settings of a model that came from Hugging Face, which an
 """
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from megatron.atomic import write_durably
 from megatron.checkpoint.files import read_json, reading
 from megatron.checkpoint.source import Source
+from megatron.config.checkpoint import hub_name
 from megatron.config.data import TokenizerConfig
 from megatron.data import hub
 from megatron.data.tokenizers import Tokenizer, build_tokenizer, read_settings
@@ -58,7 +60,9 @@ def collect(config: TokenizerConfig) -> dict[str, bytes]:
         else:
             folder, patterns = Path(text) if Path(text).exists() else _downloaded(config), [*HUGGING_FACE_FILES]
     if folder:
-        paths |= {str(path.relative_to(folder)): path for pattern in patterns for path in folder.glob(pattern)}
+        paths |= {
+            str(path.relative_to(folder)): _own(path, folder) for pattern in patterns for path in folder.glob(pattern)
+        }
     contents = {}
     for name, path in paths.items():
         with reading(path):
@@ -70,9 +74,23 @@ def collect(config: TokenizerConfig) -> dict[str, bytes]:
     return contents
 
 
+def _own(path: Path, folder: Path) -> Path:
+    """Returns `path`, unless it links to an unrelated file, which a copy would hand to whoever gets the model."""
+    target = Path(os.path.realpath(path))
+    related = target.is_relative_to(folder.resolve()) or target.name == path.name or "blobs" in target.parts[-3:-1]
+    if not related and target.exists():  # the hub's cache keeps every file under blobs/
+        raise UserError(
+            f"{path} is a link to {target}, which would be copied into checkpoints and exports. If that is meant, put "
+            "a copy in the link's place; otherwise remove the link."
+        )
+    return path
+
+
 def _downloaded(config: TokenizerConfig) -> Path | None:
+    if (repository := hub_name(config.tokenizer_model or "")) is None:
+        return None
     try:
-        return hub.snapshot(config.tokenizer_model or "", HUGGING_FACE_FILES)
+        return hub.snapshot(repository, HUGGING_FACE_FILES)
     except UserError:  # without the hub, what built the tokenizer may still be in its cache
         return built.files[0].parent if (built := available(config)) else None
 
@@ -96,7 +114,11 @@ def named_size(config: TokenizerConfig) -> int:
 def model_settings(source: Source | None, config: TokenizerConfig) -> tuple[dict[str, bytes], list[str]]:
     """The files of settings to keep with these weights and this tokenizer, and warnings."""
     folder = source and (source.path if source.format == "hf" else source.path / FOLDER)
-    settings = {name: read_json(folder / name) for name in (CONFIG, GENERATION) if folder and (folder / name).is_file()}
+    settings = {
+        name: read_json(_own(folder / name, folder))
+        for name in (CONFIG, GENERATION)
+        if folder and (folder / name).is_file()
+    }
     lost = []
     if source and settings and source.tokenizer != config and (old := available(source.tokenizer)):
         new = build_tokenizer(config)
@@ -110,9 +132,9 @@ def model_settings(source: Source | None, config: TokenizerConfig) -> tuple[dict
 
 
 def _numbers(value: Any) -> list[int]:
-    return (
-        [n for item in value for n in _numbers(item)] if isinstance(value, list) else [value] * isinstance(value, int)
-    )
+    if isinstance(value, list):
+        return [number for item in value for number in _numbers(item)]
+    return [value] if isinstance(value, int) else []
 
 
 def write(folder: Path, contents: Mapping[str, bytes]) -> None:

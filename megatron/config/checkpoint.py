@@ -6,10 +6,34 @@ from dataclasses import dataclass
 
 from megatron.config.flag import flag
 
+HUB = "hf://"
 
-def is_hub_name(text: str) -> bool:
-    """OWNER/NAME is a model on the Hugging Face hub, unless OWNER is a folder here."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not os.path.lexists(text.split("/")[0])
+
+def hub_name(text: str) -> str | None:
+    """Returns the repository on the Hugging Face hub that a user's text names, or None if the text is a path.
+
+    A mistyped path must not be sent to the hub, where a stranger may own that name. So a name without the prefix counts
+    only if it has been downloaded before, and no folder here begins like it.
+    """
+    if text.startswith(HUB):
+        return text.removeprefix(HUB)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) or os.path.lexists(text.split("/")[0]):
+        return None
+    from huggingface_hub import constants
+
+    downloads = os.path.join(constants.HF_HUB_CACHE, f"models--{text.replace('/', '--')}", "snapshots")
+    return text if os.path.isdir(downloads) else None
+
+
+def may_mean_the_hub(text: str) -> bool:
+    return text.startswith(HUB) or (
+        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not os.path.lexists(text.split("/")[0])
+    )
+
+
+def hub_advice(text: str) -> str:
+    """Returns a sentence to add to the message about a missing path, if the path looks like a name on the hub."""
+    return f" For a model on the Hugging Face hub, write {HUB}{text}." if may_mean_the_hub(text) else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,14 +53,18 @@ class CheckpointConfig:
     async_save: bool = flag(False, "Write in the background; training waits only for the copy to host memory.")
     no_save_optim: bool = flag(False, "Save weights and position, without the optimizer's state.")
     no_save_rng: bool = flag(False, "No effect: dropout follows from the seed and the iteration.")
-    load: str | None = flag(None, "Start from this: our checkpoints, Megatron's, or a Hugging Face folder or name.")
+    load: str | None = flag(
+        None, "Start from this: our checkpoints, Megatron's, a Hugging Face folder, or hf://OWNER/NAME."
+    )
     ckpt_step: int | None = flag(None, "Load this iteration, not the newest.", least=0)
     finetune: bool = flag(False, "Load the weights alone, and start at iteration 0.")
     pretrained_checkpoint: str | None = flag(
         None, "Fine-tune from this, while --load holds no checkpoint.", never_empty=True
     )
-    use_checkpoint_args: bool = flag(False, "Take the model's flags from the checkpoint.")
-    exit_on_missing_checkpoint: bool = flag(False, "Fail if there is nothing to load, instead of starting afresh.")
+    use_checkpoint_args: bool = flag(
+        False, "Take the model's sizes, its dropout and the tokenizer from the checkpoint too."
+    )
+    exit_on_missing_checkpoint: bool = flag(False, "Fail if there is nothing to load, even where --load is --save.")
     no_load_optim: bool = flag(False, "Resume with a new optimizer, loss scale and schedule clock.")
     no_load_rng: bool = flag(False, "No effect: dropout follows from the seed and the iteration.")
     override_opt_param_scheduler: bool = flag(
@@ -46,21 +74,25 @@ class CheckpointConfig:
         False, "Resume with the saved schedule, not the flags'.", aliases=("--use-checkpoint-opt_param-scheduler",)
     )
     allow_data_change: bool = flag(False, "Resume although the data, blend, seed or length changes the sample order.")
-    allow_recipe_change: bool = flag(False, "Resume although the checkpoint was trained with another Recipe's block.")
+    allow_recipe_change: bool = flag(False, "Resume although the checkpoint was trained with another Recipe.")
+    allow_tokenizer_change: bool = flag(False, "Go on although the tokenizer is not the checkpoint's or the data's.")
     extend_vocab: bool = flag(False, "Start a larger tokenizer's new tokens at the mean row, adding rows if needed.")
     extend_context: bool = flag(
         False, "Resume at the same token count with another --seq-length, RoPE base or scaling, or window."
     )
 
-    def on_hub(self, text: str) -> bool:
-        """A first run's `--load` names its `--save` folder before that exists, and is no name on the hub."""
-        return is_hub_name(text) and (self.save is None or os.path.abspath(text) != os.path.abspath(self.save))
+    def is_save(self, text: str) -> bool:
+        """Says whether this names the `--save` folder, which need not exist yet, and is then no name on the hub."""
+        return self.save is not None and os.path.realpath(text) == os.path.realpath(self.save)
 
     @property
     def supplies_model(self) -> bool:
         """Whether the model's flags may be left out, because what is loaded gives them."""
         named = [text for text in (self.load, self.pretrained_checkpoint) if text]
-        hugging_face = any(self.on_hub(text) or os.path.isfile(os.path.join(text, "config.json")) for text in named)
+        hugging_face = any(
+            (may_mean_the_hub(text) and not self.is_save(text)) or os.path.isfile(os.path.join(text, "config.json"))
+            for text in named
+        )
         return self.use_checkpoint_args or hugging_face
 
     def problems(self) -> list[str]:

@@ -39,7 +39,7 @@ class TokenizerConfig:
     vocab_file: str | None = flag(None, "vocab.json, for GPT2BPETokenizer.")
     merge_file: str | None = flag(None, "merges.txt, for GPT2BPETokenizer.")
     tokenizer_model: str | None = flag(
-        None, "SentencePiece model, tiktoken ranks, or Hugging Face folder, file or name."
+        None, "SentencePiece model, tiktoken ranks, a Hugging Face folder or file, or hf://OWNER/NAME."
     )
     vocab_size: int | None = flag(
         None, "Size of NullTokenizer or TikTokenizer. The others have their own.", least=1, below=2**31
@@ -90,7 +90,7 @@ class DataConfig:
     dataloader_inter_document_masking: bool = flag(
         False, "Both resets, at the .idx file's bounds or a sample's cu_seqlens."
     )
-    train_on_pad_token: bool = flag(False, "Treat the tokenizer's pad token like any other, where it parts documents.")
+    train_on_pad_token: bool = flag(False, "Treat the tokenizer's pad token like any other, even where it pads.")
     multiple_validation_sets: bool = flag(False, "Report a loss for each validation dataset, without blending them.")
     validation_set_names: tuple[str, ...] = flag((), "Names for --multiple-validation-sets. Default: the files'.")
     continue_datasets: bool = flag(False, "On resume with a new blend or length, go on where each dataset stood.")

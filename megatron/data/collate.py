@@ -4,7 +4,7 @@ Every mask follows from one array, the position at which each token's document b
 belongs to the document that it ends.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,38 +22,29 @@ BOUNDS = "cu_seqlens"
 IGNORED = -100  # a label that has no loss, as in PyTorch
 
 
-class IdCheck:
-    """Unchecked, an id past the embedding gives an anonymous device-side assertion, or a silently wrong loss."""
-
-    def __init__(self, tokenizer: Tokenizer, rows: int, warn: Callable[[str], None]) -> None:
-        self.tokenizer, self.rows, self.warn = tokenizer, rows, warn
-        self._warned = False
-
-    def __call__(self, ids: np.ndarray, where: str) -> None:
-        if self.tokenizer.pad is not None:
-            ids = ids[ids != self.tokenizer.pad]
-        low, high = int(ids.min(initial=0)), int(ids.max(initial=0))
-        fix = "Pass the tokenizer flags that the data was made with (for NullTokenizer, its --vocab-size)."
-        if low < 0 or high >= self.rows:
-            raise UserError(
-                f"{where} has token id {low if low < 0 else high}, outside the model's padded vocabulary "
-                f"of {self.rows} (the tokenizer has {self.tokenizer.size}). {fix}"
-            )
-        if high >= self.tokenizer.size and not self._warned:
-            self._warned = True
-            self.warn(
-                f"Warning: {where} has token id {high}, beyond the tokenizer's {self.tokenizer.size} ids but inside "
-                f"the padded vocabulary of {self.rows}. It trains a padding row. If that is not meant: {fix}"
-            )
+def check_ids(ids: np.ndarray, tokenizer: Tokenizer, limit: int, where: str) -> None:
+    """Unchecked, a stray id trains a padding row, or gives an anonymous device-side assertion."""
+    if tokenizer.pad is not None:
+        ids = ids[ids != tokenizer.pad]
+    low, high = int(ids.min(initial=0)), int(ids.max(initial=0))
+    if low < 0 or high >= limit:
+        fix = "Pass the tokenizer flags that the data was made with"
+        if tokenizer.model is None:
+            fix += ": for NullTokenizer, its --vocab-size and --null-tokenizer-eod-id"
+        raise UserError(
+            f"{where} has token id {low if low < 0 else high}, outside the tokenizer's {tokenizer.size} ids. {fix}. "
+            "With --allow-tokenizer-change, ids may reach into the padded vocabulary."
+        )
 
 
 class Collator:
     def __init__(
-        self, config: DataConfig, seq_length: int, tokenizer: Tokenizer, check: IdCheck, own_positions: bool
+        self, config: DataConfig, seq_length: int, tokenizer: Tokenizer, id_limit: int, own_positions: bool
     ) -> None:
         """With `own_positions`, RoPE will read the positions. As in Megatron, --reset-position-ids is not for RoPE."""
-        self.config, self.seq_length, self.tokenizer, self.check = config, seq_length, tokenizer, check
-        self.own_positions = own_positions
+        self.config, self.seq_length, self.tokenizer = config, seq_length, tokenizer
+        self.id_limit, self.own_positions = id_limit, own_positions
+        self.pad_is_separator: dict[str, bool] = {}  # by a file's prefix, where its sample has shown it
 
     def __call__(self, items: Sequence[Any], names: Sequence[str]) -> Batch:
         """An item is a `Sample`, `seq_length + 1` ids, or a dictionary like Megatron's. `names` are for errors."""
@@ -85,7 +76,7 @@ class Collator:
         row = self._fields(item, name)
         tokens, counted = row["tokens"], (row["labels"] != IGNORED) | isinstance(item, Sample)
         labels = row["labels"] = row["labels"] * counted
-        self.check(np.concatenate([tokens, labels]), name)
+        check_ids(np.concatenate([tokens, labels]), self.tokenizer, self.id_limit, name)
 
         positions = np.arange(self.seq_length)
         ends = tokens == self.tokenizer.eod
@@ -95,8 +86,9 @@ class Collator:
         if config.eod_mask_loss:
             mask = mask * ~ends
         if pad is not None:
-            mask = mask * (labels != pad)
-            row["tokens"], row["labels"] = np.where(tokens == pad, 0, tokens), np.where(labels == pad, 0, labels)
+            pad_tokens, pad_labels = self._padding(item, tokens == pad, labels == pad)
+            mask = np.where(pad_labels, 0, mask)
+            row["tokens"], row["labels"] = np.where(pad_tokens, 0, tokens), np.where(pad_labels, 0, labels)
         row["loss_mask"] = mask
 
         after_eod = np.maximum.accumulate(np.where(np.roll(ends, 1), positions, 0))
@@ -114,6 +106,18 @@ class Collator:
         elif not 0 <= row["position_ids"].min() <= row["position_ids"].max() < self.seq_length:
             raise UserError(f"'position_ids' of {name} must lie from 0 to {self.seq_length - 1}.")
         return row
+
+    def _padding(self, item: Any, tokens: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Takes where the tokens and the labels are the pad id, and returns where they are padding and no separator."""
+        file = item.file if isinstance(item, Sample) else None
+        separates = self.pad_is_separator.get(file.prefix) if file is not None else None
+        if separates is False or (self.tokenizer.pad or 0) >= self.id_limit:
+            return tokens, labels
+        if separates:
+            return np.zeros_like(tokens), np.zeros_like(labels)
+        # Nothing else is known of this data, so a pad id is padding if it is beside another, or ends the sample.
+        beside_tokens = np.append(False, tokens[:-1]) | np.append(tokens[1:], False) | labels
+        return tokens & beside_tokens, labels & (tokens | np.append(labels[1:], True))
 
     def _lengths(self, item: Any, name: str) -> np.ndarray:
         """Of the sample's documents, and of what fills it up."""

@@ -32,6 +32,8 @@ def once_a_node(request: object, fetch: Callable[[bool], T]) -> T:
     with ExitStack() as stack:
         try:
             note = stack.enter_context(open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", 0))
+            if os.fstat(note.fileno()).st_uid != os.getuid():  # whoever made it could hold the lock for ever
+                raise PermissionError
             fcntl.flock(note, fcntl.LOCK_EX)
         except OSError:
             return fetch(False)
@@ -62,8 +64,8 @@ def snapshot(name: str, patterns: Sequence[str], revision: str | None = None) ->
             return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns], local_files_only=cached))
         except Exception as error:  # the hub client and its HTTP library share no base class
             raise UserError(
-                f"{name} is no folder here, and the Hugging Face hub did not give it ({summary(error)}). "
-                f"For a folder that does not exist yet, write ./{name}."
+                f"The Hugging Face hub did not give {name} ({summary(error)}). Check the name; a gated model needs "
+                "HF_TOKEN, and a machine without network needs a downloaded folder."
             ) from None
 
     return once_a_node((name, tuple(patterns), revision), fetch)

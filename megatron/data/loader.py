@@ -5,7 +5,6 @@ thread reads the batch that would come next into pinned memory, from where it is
 synchronisation. If another batch is asked for instead, that one is read on the spot.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -13,16 +12,15 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from megatron.batch import Batch
 from megatron.config import Config
-from megatron.data.collate import Collator, IdCheck
+from megatron.data.collate import Collator, check_ids
 from megatron.data.parts import Parts, Resume, Samples
 from megatron.data.plan import Plan
 from megatron.data.sampler import Sampler
 from megatron.data.samples import FileSamples, MockSamples
-from megatron.data.separators import separator_warnings
+from megatron.data.separators import check_document_ends, pad_is_separator
 from megatron.data.sources import PARTS, Part
 from megatron.data.tokenizers import Tokenizer
 from megatron.errors import UserError
@@ -136,9 +134,9 @@ class Data:
             if tokenizer.pad is None:
                 self.notices.append("--train-on-pad-token has no effect: the tokenizer has no pad token of its own.")
             tokenizer = replace(tokenizer, pad=None)
-        check = IdCheck(tokenizer, config.model.vocab_size, self.notices.append)
         own_positions = datasets is not None and bool(config.model.rope_kind)
-        self._collate = Collator(data, config.model.seq_length, tokenizer, check, own_positions)
+        limit = _id_limit(config, tokenizer)
+        self._collate = Collator(data, config.model.seq_length, tokenizer, limit, own_positions)
 
         sets: dict[Part, dict[str, MapDataset]] = {part: {} for part in PARTS}
         self._plan: Plan | None = None
@@ -149,8 +147,14 @@ class Data:
             if isinstance(train := sets["train"].get(""), FileSamples | MockSamples):
                 self._plan = train.plan
             for file in parts.files:
-                check(file.probe, f"{file.prefix}.bin")
-            self.notices += separator_warnings(parts.files, tokenizer, data)
+                check_ids(file.probe, tokenizer, limit, f"{file.prefix}.bin")
+            check_document_ends(parts.files, tokenizer, config)
+            self._collate.pad_is_separator = found = pad_is_separator(parts.files, tokenizer)
+            if prefixes := [prefix for prefix, separates in found.items() if separates]:
+                self.notices.append(
+                    f"{prefixes[0]}.bin parts its documents with the pad id {tokenizer.pad}, so there it is read and "
+                    "learned like any other token. Megatron would read it as id 0."
+                )
         else:
             if data.given_sources:
                 raise UserError(f"{data.given_sources[0]} cannot be used together with your own datasets. Drop it.")
@@ -170,11 +174,6 @@ class Data:
         if (config.run.skip_train or config.run.full_validation) and not (sets["valid"] or sets["test"]):
             flag = "--full-validation" if config.run.full_validation else "--skip-train"
             raise UserError(f"{flag} has no data to evaluate. Pass --valid-data-path, or give it a share in --split.")
-
-        # Ranks that differ in TP, CP or PP read the same ids, so one of them speaks for all.
-        rank = dist.get_rank() if dist.is_initialized() else 0
-        speaks = rank == dp_rank * config.parallel.tensor_model_parallel_size * config.parallel.context_parallel_size
-        check.warn = lambda line: print(line, file=sys.stderr, flush=True) if speaks else None
 
         loaders = {
             part: {name: self._loader(part, samples, request) for name, samples in sets[part].items()}
@@ -217,6 +216,18 @@ class Data:
         for loader in (self.train, self.test, *self.valid_sets.values()):
             if loader is not None:
                 loader.close()
+
+
+def _id_limit(config: Config, tokenizer: Tokenizer) -> int:
+    """Returns one more than the largest id that the data may have."""
+    flags, data, rows = config.tokenizer, config.data, config.model.vocab_size
+    if config.checkpoint.allow_tokenizer_change:
+        return rows
+    # Older releases of Megatron end a document with the id after NullTokenizer's last. Only the masks must know that.
+    masks = data.eod_mask_loss or data.reset_attention_mask or data.reset_position_ids
+    if flags.tokenizer_type == "NullTokenizer" and flags.null_tokenizer_eod_id is None and not masks:
+        return min(tokenizer.size + 1, rows)
+    return tokenizer.size
 
 
 def _fits(dataset: object) -> bool:

@@ -31,6 +31,7 @@ class Dataset:
     requests: tuple[int | None, ...] = ()  # the samples asked for by the first shuffle, and by each extension
     first: int = 0  # its samples that were used before the plan's start
     position: int = 0  # and those used when the plan was saved
+    reshuffled: bool = False  # it was read at another length, so `position` does not say which text has been read
 
     def stretches(self, seq_length: int) -> list[Epochs]:
         return [Epochs.of(self.tokens, request, seq_length) for request in self.requests]
@@ -51,7 +52,11 @@ class Plan:
     resting: tuple[Dataset, ...] = ()  # left the blend earlier, and go on from their position if they return
 
     def to_json(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self)))  # tuples become lists, so it equals a record read from disk
+        record = json.loads(json.dumps(asdict(self)))  # tuples become lists, so it equals a record read from disk
+        for dataset in record["datasets"] + record["resting"]:
+            if not dataset["reshuffled"]:  # so that releases without the key can resume
+                del dataset["reshuffled"]
+        return record
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Plan":
@@ -118,9 +123,10 @@ class Plan:
         return replace(self, datasets=tuple(datasets))
 
     def _recut(self, consumed: int, seq_length: int) -> tuple["Plan", int]:
-        """This plan and its position in samples of another length: the same numbers of tokens, rounded up.
+        """Returns this plan and its position in samples of another length: the same numbers of tokens, rounded up.
 
-        Those samples are shuffled anew. No order could avoid what has been read, which lies all over a dataset.
+        Those samples are shuffled anew. What has been read lies all over a dataset, so long samples could avoid it only
+        by joining unrelated short ones, which would teach no long context.
         """
 
         def count(samples: int) -> int:
@@ -128,7 +134,8 @@ class Plan:
 
         def recut(dataset: Dataset) -> Dataset:
             requests = tuple(request and count(request) for request in dataset.requests)
-            return replace(dataset, requests=requests, first=count(dataset.first), position=count(dataset.position))
+            first, position = count(dataset.first), count(dataset.position)
+            return replace(dataset, requests=requests, first=first, position=position, reshuffled=position > 0)
 
         datasets, resting = tuple(map(recut, self.datasets)), tuple(map(recut, self.resting))
         plan = replace(self, seq_length=seq_length, start=count(self.start), stop=count(self.stop))
@@ -167,9 +174,8 @@ class Plan:
         lasting = self._lasting_changes(saved)
         changes = lasting or self._blend_changes(saved)
         if recut and not lasting and (continuing or not changes) and self.sampler == "single":
-            notice = "Each dataset goes on at the token count where it stood. "
-            notice += "Its samples are cut and shuffled anew, so text from its present epoch may come again."
-            return self._continued(saved, consumed, surplus), notice
+            repeats = self._repeats(saved, allow_change)
+            return self._continued(saved, consumed, surplus), repeats or "The data goes on at the same token count."
         if recut and not changes:
             changes = ["--dataloader-type cyclic keeps no place in samples of another length"]
         if not changes:
@@ -187,7 +193,8 @@ class Plan:
         cause = "; ".join(changes)
         can_continue = not lasting and self.sampler == "single"
         if continuing and can_continue:
-            return self._continued(saved, consumed, surplus), f"Each dataset goes on where it stood: {cause}."
+            repeats = self._repeats(saved, allow_change)
+            return self._continued(saved, consumed, surplus), repeats or f"Each dataset goes on where it stood: {cause}."
         if allow_change:
             return self, f"The sample order has changed, so samples may be repeated or skipped: {cause}."
         ways = "Restore the flags, or pass"
@@ -200,6 +207,22 @@ class Plan:
             + ("--continue-datasets cannot bridge that. " if continuing else "")
             + f"{ways} --allow-data-change to go on at sample {consumed:,} of the new order, "
             "which may repeat or skip data."
+        )
+
+    def _repeats(self, saved: "Plan", allowed: bool) -> str | None:
+        """Refuses a dataset that was begun at another length, or returns a notice if the user allows it."""
+        begun = {dataset.identity for dataset in saved.datasets + saved.resting if dataset.reshuffled}
+        if not (again := [dataset.path for dataset in self.datasets if dataset.identity in begun]):
+            return None
+        cause = (
+            f"{again[0]} has been read in samples of another length, which lie all over it, so samples of --seq-length "
+            f"{self.seq_length} repeat some of that text and skip some that is unread."
+        )
+        if allowed:
+            return f"{cause} Each dataset goes on at the token count where it stood."
+        raise UserError(
+            f"{cause} Give datasets that the run has not read, with --continue-datasets, or accept that with "
+            "--allow-data-change."
         )
 
     def _continued(self, saved: "Plan", consumed: int, surplus: float) -> "Plan":

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from megatron.config.checkpoint import hub_advice, hub_name
 from megatron.config.data import TokenizerConfig
 from megatron.config.flag import option
 from megatron.data.byte_level import CLASSES, as_class, read_pair
@@ -47,8 +48,9 @@ class Tokenizer:
         return self.spell([int(token) for token in ids if 0 <= token < self.size])
 
     def agrees(self, other: "Tokenizer", token: int) -> bool:
-        """Whether both have one token at that id. SentencePiece decodes its special pieces to no text."""
-        return self.decode([token]) == other.decode([token]) or (self._name(token) or 0) == other._name(token)
+        """Says whether both have one token at that id. SentencePiece decodes its special pieces to no text."""
+        name = self._name(token)
+        return (name is not None and name == other._name(token)) or self.decode([token]) == other.decode([token])
 
     def _name(self, token: int) -> str | None:
         name = getattr(self.model, "id_to_piece", None) or getattr(self.model, "id_to_token", None)
@@ -137,8 +139,10 @@ def _wrap(model: Any, eod: int, pad: int | None, specials: bool, files: Sequence
     model.no_padding()
 
     def encode(text: str) -> list[int]:
-        # Only the batch call has a form that skips character offsets.
-        return model.encode_batch_fast([text], add_special_tokens=specials)[0].ids
+        try:  # only the batch call has a form that skips character offsets
+            return model.encode_batch_fast([text], add_special_tokens=specials)[0].ids
+        except Exception as error:  # the bare one, for a word that a model without an unknown token lacks
+            raise ValueError(f"the tokenizer cannot take it: {error}") from None
 
     size = max(model.get_vocab(with_added_tokens=True).values()) + 1
     spell = partial(model.decode, skip_special_tokens=False)
@@ -158,7 +162,9 @@ def _hugging_face_file(source: str, name: str) -> Path | None:
     if Path(source).exists():
         path = (Path(source) if Path(source).is_dir() else Path(source).parent) / name
         return path if path.is_file() else None
-    return once_a_node((source, name), partial(_hub_file, source, name))
+    if (repository := hub_name(source)) is None:
+        raise UserError(f"--tokenizer-model {source} is no folder or file. Check the path.{hub_advice(source)}")
+    return once_a_node((repository, name), partial(_hub_file, repository, name))
 
 
 def _hub_file(source: str, name: str, cached: bool) -> Path | None:
@@ -176,8 +182,8 @@ def _hub_file(source: str, name: str, cached: bool) -> Path | None:
         ):
             return None
         raise UserError(
-            f"--tokenizer-model {source} is no folder or file, and the Hugging Face hub did not give its "
-            f"{name} ({type(error).__name__}). Check the path or name; a gated model needs HF_TOKEN, and a "
+            f"For --tokenizer-model {source}, the Hugging Face hub did not give its "
+            f"{name} ({type(error).__name__}). Check the name; a gated model needs HF_TOKEN, and a "
             "machine without network needs a downloaded folder."
         ) from None
 
@@ -229,6 +235,25 @@ def _class_of(settings: dict[str, Any], family: dict[str, Any], source: str) -> 
     return name
 
 
+def _from_pieces(path: Path, settings: dict[str, Any], source: str) -> Any:
+    """Converts a folder's tokenizer.model, and adds its special tokens to the folder's `settings`."""
+    import sentencepiece
+
+    from megatron.data.conversions import as_llama
+
+    named = (settings.get("tokenizer_class") or "LlamaTokenizer").removesuffix("Fast")
+    if named != "LlamaTokenizer":  # another class may move the ids, or add tokens around each text
+        raise UserError(
+            f"--tokenizer-model {source} has no tokenizer.json, and its tokenizer.model does not say what {named} "
+            "makes of it (we know LlamaTokenizer). Save it once with transformers' save_pretrained."
+        )
+    processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    for role, index in {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id()}.items():
+        if index >= 0:
+            settings.setdefault(f"{role}_token", processor.id_to_piece(index))
+    return as_llama(processor, settings.get("add_prefix_space") is not False, bool(settings.get("legacy")))
+
+
 def _hugging_face(config: TokenizerConfig) -> Tokenizer:
     import tokenizers
 
@@ -244,14 +269,16 @@ def _hugging_face(config: TokenizerConfig) -> Tokenizer:
     with _reading(f"--tokenizer-model {source}", "a Hugging Face tokenizer"):
         whole = files[0] if files else find("tokenizer.json")
         pair = [] if whole else [path for name in ("vocab.json", "merges.txt") if (path := find(name))]
-        if not whole and len(pair) < 2:
+        pieces = None if whole or len(pair) == 2 else find("tokenizer.model")
+        if not (whole or pieces or len(pair) == 2):
             raise UserError(
-                f"--tokenizer-model {source} has no tokenizer.json. Save it once with transformers' save_pretrained, "
-                "or give its tokenizer.model to --tokenizer-type SentencePieceTokenizer."
+                f"--tokenizer-model {source} has no tokenizer.json. Save it once with transformers' save_pretrained."
             )
         settings = read_settings(find)
         if whole:
             model = tokenizers.Tokenizer.from_str(whole.read_text(encoding="utf-8-sig"))
+        elif pieces:
+            model = _from_pieces(pieces, settings, source)
         else:
             family = _hugging_face_file(source, "config.json")
             settings["tokenizer_class"] = kind = _class_of(settings, _json(family) if family else {}, source)
@@ -264,6 +291,7 @@ def _hugging_face(config: TokenizerConfig) -> Tokenizer:
             )
         settings["eos_token"] = settings.get("eos_token") or usual[0]
         add_named_tokens(model, settings)
+        model.encode_special_tokens = bool(settings.get("split_special_tokens"))
         eos, bos, unk, pad = (text_of(settings.get(f"{role}_token")) for role in ("eos", "bos", "unk", "pad"))
         first = [bos or eos] if settings.get("add_bos_token") else []
         last = [eos] if settings.get("add_eos_token") else []

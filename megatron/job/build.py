@@ -90,6 +90,7 @@ def prepare(
     checkpoints = Checkpoints.find(config.replace(**recipe.names))
     tokenizer = build_tokenizer(checkpoints.tokenizer_flags)
     config = checkpoints.fit_vocabulary(tokenizer.size)
+    checkpoints.check_tokenizer(tokenizer)
     monitor.at(0, "connecting")
     agreement.on_model(config, tokenizer)
     host_group = HostGroup(startup.backend_timeout(config))

@@ -18,12 +18,13 @@ from megatron.checkpoint.saver import Saver
 from megatron.checkpoint.source import listing
 from megatron.config import Config, validate
 from megatron.config.optimizer import method_of
+from megatron.data.tokenizers import Tokenizer
 from megatron.engine.step import Engine
 from megatron.errors import UserError
 from megatron.job.branches import forks_of, new_fork
 from megatron.job.longer_context import recounted
 from megatron.job.origin import Origin, find_origin, megatron_order_changes, vocabulary_rows
-from megatron.job.vocabulary import new_tokens, tokenizer_flags
+from megatron.job.vocabulary import check_tokenizer, new_tokens, tokenizer_flags
 from megatron.launch.startup import backend_timeout
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.shards import Shard
@@ -51,7 +52,7 @@ class Checkpoints:
         self._restores_optimizer = origin.resuming and not (self._flags.no_load_optim or self.config.run.skip_train)
         if self._resumed and self._flags.extend_context:
             self.progress = copy.deepcopy(recounted(self._resumed, self.config.model.seq_length))
-        if self.progress and self._flags.no_load_optim:
+        if self.progress and self._flags.no_load_optim and not origin.restarted:
             self.progress["schedule_samples"] = 0
         self._peers: HostGroup | None = None
         self._saver: Saver | None = None
@@ -69,13 +70,16 @@ class Checkpoints:
         self.notices += lines
         return self.config
 
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        self.notices += check_tokenizer(self._origin, tokenizer)
+
     def schedule(self, wanted: dict[str, Any]) -> dict[str, Any]:
         """The schedule to train by, given the flags'. Lengths are in samples."""
         saved = (self.progress or {}).get("schedule")
         if not saved or not self._restores_optimizer:
             return wanted
         saved = {name: value for name, value in saved.items() if name in wanted}
-        changes = "; ".join(differences({(name,): saved[name] for name in saved}, {(n,): wanted[n] for n in wanted}))
+        changes = "; ".join(differences(_in_effect(wanted | saved), _in_effect(wanted)))
         if self._flags.use_checkpoint_opt_param_scheduler:
             self.notices += [f"the checkpoint's schedule overrides the flags': {changes}"] if changes else []
             return wanted | saved
@@ -152,7 +156,8 @@ class Checkpoints:
         if self.config.run.skip_train:
             self.notices.append(f"evaluating {source.path} at --seq-length {self.config.model.seq_length}")
         elif self.progress:
-            how = "" if with_optimizer else ", with a new optimizer and schedule clock"
+            new = "optimizer" if self._origin.restarted else "optimizer and schedule clock"
+            how = "" if with_optimizer else f", with a new {new}"
             self.notices.append(f"resumed from {source.path} at iteration {self.progress['iteration']}{how}")
             if self._flags.extend_context and source.model.seq_length != self.config.model.seq_length:
                 self.notices.append(
@@ -217,9 +222,10 @@ class Checkpoints:
         if self._latest == (iteration, False) and lasting:
             self._saver.keep(self._saver.folder.root / ROLLING / name_of(iteration), iteration)
         elif self._latest is None or self._latest[0] != iteration:
+            recipe = {"own_block": self.config.own_block, "own_loss": self.config.own_loss}
             description = Description(
                 run_id=self.run_id,
-                flags=self.config.flags | {"own_block": self.config.own_block, "own_loss": self.config.own_loss},
+                flags=self.config.flags | self._origin.spent | recipe,
                 progress=copy.deepcopy(progress),  # a background save reads these while training goes on
                 counters=copy.deepcopy(engine.counters()),
                 data=copy.deepcopy(data),
@@ -255,6 +261,22 @@ class Checkpoints:
             if holder is not None:
                 holder.close()
         self._saver = self._peers = None
+
+
+def _in_effect(schedule: dict[str, Any]) -> dict[tuple[str, ...], Any]:
+    """Returns the settings of a `RateSchedule` that its styles read."""
+    idle = set()
+    if schedule["lr_decay_style"] == "constant":
+        idle |= {"min_lr", "decoupled_min_lr", "lr_decay_samples"}
+    if schedule["lr_decay_style"] != "WSD":
+        idle |= {"lr_wsd_decay_samples", "lr_wsd_decay_style"}
+    if schedule["decoupled_lr"] is None:
+        idle.add("decoupled_min_lr")
+    if not schedule["lr_warmup_samples"]:
+        idle.add("lr_warmup_init")
+    if schedule["weight_decay_incr_style"] == "constant":
+        idle.add("start_weight_decay")
+    return {(name,): value for name, value in schedule.items() if name not in idle}
 
 
 def _check_same_checkpoint(seen: list[object]) -> None:

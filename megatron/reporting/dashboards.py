@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,7 +34,9 @@ def require(module: str, extra: str, flag: str) -> ModuleType:
 class TensorBoard:
     """A restart adds an event file. It repeats any iterations since the checkpoint, with the same values.
 
-    TensorBoard's `purge_step` would hide those, but it takes one step for all curves, and so would also erase the
+    A run that has gone back gives other values, so it writes to a subfolder, which TensorBoard shows as another run.
+
+    TensorBoard's `purge_step` would hide repeats, but it takes one step for all curves, and so would also erase the
     whole past of the curves that are plotted against samples.
     """
 
@@ -133,7 +136,8 @@ class Dashboards:
         self.failed: list[Board] = []
         wanted: dict[str, Callable[[], Board]] = {}
         if folder := self.flags.tensorboard_dir:
-            wanted[f"--tensorboard-dir {folder}"] = lambda: TensorBoard(folder, self.flags.tensorboard_queue_size)
+            place = os.path.join(folder, progress.branch) if progress.branch else folder
+            wanted[f"--tensorboard-dir {folder}"] = lambda: TensorBoard(place, self.flags.tensorboard_queue_size)
         if project := self.flags.wandb_project:
             wanted[f"--wandb-project {project}"] = lambda: WeightsAndBiases(config, run_id, progress.branch)
         for name, start in wanted.items():

@@ -6,6 +6,8 @@
 Training needs no conversion: its --load reads all of these. The tokenizer is the checkpoint's, unless flags name one.
 """
 
+import re
+import shlex
 import sys
 import uuid
 from collections.abc import Sequence
@@ -14,7 +16,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from megatron.atomic import filling, write_durably
+from megatron.atomic import filling, is_vacant, tidy_on_termination, write_durably
 from megatron.checkpoint import Source, folder, hf, native, tokenizer_files
 from megatron.checkpoint.average import average
 from megatron.checkpoint.files import DTYPES
@@ -35,7 +37,9 @@ MEGATRON_FLAGS = "megatron_flags.txt"
 class ConvertFlags:
     """Conversion"""
 
-    load: str | None = flag(None, "A run's folder, one checkpoint, or a Hugging Face folder or name.", never_empty=True)
+    load: str | None = flag(
+        None, "A run's folder, one checkpoint, a Hugging Face folder, or hf://OWNER/NAME.", never_empty=True
+    )
     average: tuple[str, ...] = flag((), "In place of --load: take the mean of these checkpoints' weights, in fp32.")
     save: str = flag(help="A new or empty folder.")
     to: Literal["hf", "megatron", "native"] | None = flag(None, "The format to write. Default with --average: native.")
@@ -44,6 +48,9 @@ class ConvertFlags:
         None, "With --to hf or megatron: the weights' type. Default: as stored."
     )
     allow_recipe_change: bool = flag(False, "Take a checkpoint of a Recipe's own block for the stock model.")
+    allow_tokenizer_change: bool = flag(
+        False, "With --to hf: export a tokenizer that may give other ids than training."
+    )
 
     def problems(self) -> list[str]:
         found = []
@@ -57,6 +64,8 @@ class ConvertFlags:
             found.append("Missing --to.")
         elif self.dtype and self.to in (None, "native"):
             found.append("--dtype is for --to hf or megatron: our format keeps every bit.")
+        if self.allow_tokenizer_change and self.to != "hf":
+            found.append("--allow-tokenizer-change is for --to hf: the other formats keep the tokenizer's own files.")
         return found
 
 
@@ -64,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags, named = parse_sections(argv, ConvertFlags, TokenizerConfig, about=__doc__)
     target = Path(flags.save)
     with explaining(f"Cannot use --save {target}", "Choose another folder."):
-        taken = target.exists() and (not target.is_dir() or any(target.iterdir()))
+        taken = not is_vacant(target)
     if taken:
         raise UserError(f"--save {target} exists and is not an empty folder. Choose another; nothing is overwritten.")
     inputs = [open_existing(name, flags.ckpt_step, "--average") for name in flags.average]
@@ -79,10 +88,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(notice, file=sys.stderr)
     tokenizer, built = _tokenizer(source, named)
     reading = nullcontext() if inputs else naming_last_good(source.path)
-    with explaining(f"Cannot write --save {target}"), reading, filling(target.resolve()) as draft:
+    with (
+        explaining(f"Cannot write --save {target}"),
+        reading,
+        tidy_on_termination(),
+        filling(target.resolve(), last=(folder.TRACKER, hf.CONFIG)) as draft,
+    ):
         source.check_shapes()
         if flags.to == "hf":
-            for warning in hf.export_hf(source, draft, WEIGHT_TYPES[flags.dtype], tokenizer, built):
+            dtype = WEIGHT_TYPES[flags.dtype]
+            for warning in hf.export_hf(source, draft, dtype, tokenizer, built, flags.allow_tokenizer_change):
                 print(f"warning: {warning}", file=sys.stderr)
         elif flags.to == "megatron":
             _to_megatron(source, draft, flags, tokenizer)
@@ -121,8 +136,7 @@ def _to_megatron(source: Source, draft: Path, flags: ConvertFlags, tokenizer: To
     paths: dict[str, Any] = {name: value.replace(str(draft), final) for name, value in moved if isinstance(value, str)}
     tokenizer = replace(tokenizer, **paths)
     export.write_torch_dist(source, checkpoint, WEIGHT_TYPES[flags.dtype], tokenizer)
-    lines = " ".join(export.loading_flags(source, tokenizer)).replace(" --", "\n--")
-    write_durably(draft / MEGATRON_FLAGS, f"{lines}\n".encode())
+    _write_flags(draft / MEGATRON_FLAGS, export.loading_flags(source, tokenizer))
     if source.progress:
         print("warning: the optimizer is left behind, so Megatron starts it and the schedule anew", file=sys.stderr)
     if start := (source.data or {}).get("plan", {}).get("start"):
@@ -131,6 +145,15 @@ def _to_megatron(source: Source, draft: Path, flags: ConvertFlags, tokenizer: To
             "own order, which may repeat or skip data",
             file=sys.stderr,
         )
+
+
+def _write_flags(path: Path, words: Sequence[str]) -> None:
+    """Writes one flag a line, for `xargs`. Only the words that need it are quoted, so `$(cat)` works without those."""
+    quoted = {word: shlex.quote(word) for word in words if re.search(r"[\s'\"\\]", word)}
+    text = "".join(("\n" if word.startswith("--") else " ") + quoted.get(word, word) for word in words)
+    write_durably(path, f"{text.lstrip()}\n".encode())
+    if quoted:
+        print(f"a path in {path.name} has a space or a quote, so pass that file with `xargs -a`", file=sys.stderr)
 
 
 def _tracked_folder(source: Source, draft: Path) -> Path:
@@ -158,5 +181,5 @@ def _to_native(source: Source, draft: Path, tokenizer: TokenizerConfig) -> None:
         data=source.data,
         tokenizer=tokenizer_files.collect(tokenizer) | settings,
     )
-    written = native.write_rank(checkpoint, 0, native.pieces_of_stored(source.tensors))
+    written = native.write_rank(checkpoint, 0, native.pieces_of_stored(source.refusing_non_finite().tensors))
     native.write_manifest(checkpoint, [written], description)

@@ -30,7 +30,7 @@ from megatron.parallel.mesh import Mesh
 class GenerateFlags:
     """Sampling"""
 
-    load: str = flag(help="A run's folder, one checkpoint, or a Hugging Face folder or name.")
+    load: str = flag(help="A run's folder, one checkpoint, a Hugging Face folder, or hf://OWNER/NAME.")
     ckpt_step: int | None = flag(None, "Load this iteration, not the newest.", least=0)
     prompt: str = flag("", "Text to continue. Default: the start of a document.")
     max_new_tokens: int = flag(100, "Stop after this many tokens, or at the end of a document.", least=1, most=10**6)

@@ -6,6 +6,7 @@ bytes for unknown characters. GPT2BPETokenizer and HuggingFaceTokenizer both giv
 
 import io
 import json
+import os
 import random
 import re
 import shlex
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from megatron.atomic import replacing
+from megatron.atomic import replacing, tidy_on_termination
 from megatron.config import parse_sections
 from megatron.config.flag import flag
 from megatron.data.byte_level import cut_by
@@ -25,6 +26,7 @@ from megatron.preprocess.inputs import InputFlags, find_inputs
 from megatron.preprocess.records import BadLines, read_chunks, texts_of
 
 PASSAGE = 2048  # characters
+BYTE_LEVEL_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
 TrainedType = Literal[
     "SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer", "GPT2BPETokenizer", "HuggingFaceTokenizer"
 ]
@@ -44,6 +46,12 @@ class TrainFlags:
     @property
     def byte_level(self) -> bool:
         return self.tokenizer_type in ("GPT2BPETokenizer", "HuggingFaceTokenizer")
+
+    @property
+    def outputs(self) -> list[Path]:
+        if self.byte_level:
+            return [Path(self.output_prefix, name) for name in BYTE_LEVEL_FILES]
+        return [Path(f"{self.output_prefix}.model")]
 
     def problems(self) -> list[str]:
         if self.byte_level and self.model_type != "bpe":
@@ -92,7 +100,7 @@ def _too_large(flags: TrainFlags, most: int) -> UserError:
     return UserError(f"This text gives only {most} tokens, not --vocab-size {flags.vocab_size}. Lower it, or add text.")
 
 
-def _sentencepiece(passages: list[str], flags: TrainFlags) -> dict[Path, bytes]:
+def _sentencepiece(passages: list[str], flags: TrainFlags) -> list[bytes]:
     import sentencepiece
 
     model = io.BytesIO()
@@ -116,10 +124,10 @@ def _sentencepiece(passages: list[str], flags: TrainFlags) -> dict[Path, bytes]:
         if least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
             raise UserError(f"This text's characters alone need --vocab-size {least[1]}. Raise it.") from None
         raise UserError(f"SentencePiece could not train on this text: {error}") from None
-    return {Path(f"{flags.output_prefix}.model"): model.getvalue()}
+    return [model.getvalue()]
 
 
-def _byte_level(passages: list[str], flags: TrainFlags) -> dict[Path, bytes]:
+def _byte_level(passages: list[str], flags: TrainFlags) -> list[bytes]:
     from tokenizers import models, pre_tokenizers, trainers
 
     model = cut_by(None, models.BPE())
@@ -139,15 +147,29 @@ def _byte_level(passages: list[str], flags: TrainFlags) -> dict[Path, bytes]:
         "vocab.json": json.dumps(learned["vocab"]),
         "merges.txt": "#version: 0.2\n" + "".join(f"{left} {right}\n" for left, right in learned["merges"]),
     }
-    return {Path(flags.output_prefix, name): text.encode() for name, text in texts.items()}
+    return [texts[name].encode() for name in BYTE_LEVEL_FILES]
+
+
+def _refuse_to_overwrite(flags: TrainFlags) -> None:
+    if taken := [path for path in flags.outputs if os.path.lexists(path)]:
+        raise UserError(
+            f"{taken[0]} exists, and data or models that were made with it are useless without it. Choose another "
+            "--output-prefix, or remove it first."
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     inputs, flags = parse_sections(argv, InputFlags, TrainFlags, about=__doc__)
-    files = (_byte_level if flags.byte_level else _sentencepiece)(_sample(inputs, flags), flags)
+    _refuse_to_overwrite(flags)
+    contents = (_byte_level if flags.byte_level else _sentencepiece)(_sample(inputs, flags), flags)
+    _refuse_to_overwrite(flags)  # training may have taken hours
     prefix = flags.output_prefix
-    with explaining(f"Cannot write --output-prefix {prefix}", "Name a writable place."), replacing(*files) as drafts:
-        for draft, content in zip(drafts, files.values()):
+    with (
+        explaining(f"Cannot write --output-prefix {prefix}", "Name a writable place."),
+        tidy_on_termination(),
+        replacing(*flags.outputs) as drafts,
+    ):
+        for draft, content in zip(drafts, contents):
             draft.write_bytes(content)
     if flags.tokenizer_type == "GPT2BPETokenizer":
         words = ["--vocab-file", str(Path(prefix, "vocab.json")), "--merge-file", str(Path(prefix, "merges.txt"))]

@@ -13,11 +13,13 @@ from pathlib import Path
 
 from megatron.atomic import remove
 from megatron.config import Config
+from megatron.config.run import RunConfig
 from megatron.launch.place import number
 
 SAVE_FILE = "save-now"
 EXIT_FILE = "save-and-exit"
 UNFINISHED_FILE = "unfinished"  # left for the job script, which requeues itself on seeing it
+UNFINISHED_STATUS = os.EX_TEMPFAIL
 SAVE_MARGIN = 1.5  # times the longest save so far
 UNMEASURED_SAVE_S = 300  # or a tenth of the job's time, until a save has been timed
 TEARDOWN_S = 30  # or a twentieth of it, for the script to requeue
@@ -37,6 +39,10 @@ class Order(IntEnum):
     @property
     def stops(self) -> bool:
         return self >= Order.REQUEST
+
+    def is_unasked(self, run: RunConfig) -> bool:
+        """Says whether the job stops although its flags show no plan for a time limit. Then it must not exit with 0."""
+        return self == Order.TIME_LIMIT and not (run.exit_signal_handler or run.exit_duration_in_mins)
 
 
 REASONS = {

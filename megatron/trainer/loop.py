@@ -23,7 +23,7 @@ from megatron.reporting import norms
 from megatron.reporting.logs import Logs
 from megatron.reporting.records import Evaluation
 from megatron.reporting.stragglers import Vitals
-from megatron.trainer.exits import REASONS, Alarm, Exits, Order
+from megatron.trainer.exits import REASONS, UNFINISHED_STATUS, Alarm, Exits, Order
 
 
 class Loop:
@@ -42,7 +42,8 @@ class Loop:
         self.step_s = self.evaluation_s = 0.0  # how long the last of each took
         self.whole: dict[Loader, Evaluation] = {}  # the latest of --full-validation, which is not worth repeating
 
-    def run(self) -> None:
+    def run(self) -> Order:
+        """Trains, and returns the order that followed the last iteration."""
         job, progress, run = self.job, self.progress, self.config.run
         first, order = progress.iteration, Order.GO_ON
         if times_splits(self.config, job.mesh.device) and first < job.last_iteration:
@@ -60,6 +61,7 @@ class Loop:
         job.monitor.at(progress.iteration, "saving")
         job.checkpoints.finish()
         self.warn(self.skips.at_end(progress.iteration, not order.stops and job.engine.optimizer.steps == 0))
+        return order
 
     def warn(self, lines: list[str]) -> None:
         if self.logs and lines:
@@ -150,7 +152,8 @@ class Loop:
             if self.exits and self.logs:
                 self.exits.obeyed(order)
                 if order.stops:
-                    self.logs.note(f"exiting after iteration {iteration}: {REASONS[order]}")
+                    status = f", with status {UNFINISHED_STATUS}" if order.is_unasked(self.config.run) else ""
+                    self.logs.note(f"exiting after iteration {iteration}{status}: {REASONS[order]}")
 
     def evaluates_at(self, iteration: int) -> bool:
         interval, start = self.config.run.eval_interval, self.config.run.start_eval_at_iter or 0

@@ -29,7 +29,8 @@ def train(
     group that already exists is used and left in place.
 
     Bad input raises `UserError`. With several ranks, rank 0 first prints the cause, and if some ranks cannot be
-    brought back from a collective, every process exits with status 1 instead.
+    brought back from a collective, every process exits with status 1 instead. A job that SLURM's time limit stops
+    unasked saves, and raises `SystemExit(75)`.
     """
     alarm, place = Alarm(), locate()
     try:

@@ -28,7 +28,7 @@ from megatron.launch.place import Place
 from megatron.launch.streams import forgiving_streams
 from megatron.launch.teardown import Groups
 from megatron.parallel.host_group import naming_the_interface
-from megatron.trainer.exits import Alarm
+from megatron.trainer.exits import UNFINISHED_STATUS, Alarm
 from megatron.trainer.loop import Loop
 from megatron.watch.hub import shout
 from megatron.watch.monitor import START_UP_S, Monitor
@@ -44,8 +44,10 @@ def run(
         if config.run.compare_splits:
             job.monitor.at(job.progress.iteration, "training")
             compare_splits(job.config, job.mesh, job.engine, job.next_batches())
-        else:
-            Loop(job, alarm, cleanup).run()
+            return
+        order = Loop(job, alarm, cleanup).run()
+    if order.is_unasked(config.run):  # or `&&` and SLURM's afterok would take half a run for a finished one
+        raise SystemExit(UNFINISHED_STATUS)
 
 
 @contextmanager

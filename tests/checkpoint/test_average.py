@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from megatron.checkpoint import open_checkpoint
 from megatron.checkpoint.pieces import Stored
@@ -83,6 +84,38 @@ def test_another_model_is_refused(run, tmp_path, other, message):
     train(MODEL, *keeping(tmp_path / "other", 4), other)
     with pytest.raises(UserError, match=f"other/iter_0000004 differs from the last.*{message}"):
         convert(words("--average", tmp_path / "other", run, "--save", tmp_path / "mean"))
+
+
+def test_only_models_from_one_start_are_averaged(run, tmp_path):
+    train(MODEL, *keeping(tmp_path / "tuned", 4), "--seed 2 --lr 0.002 --pretrained-checkpoint", run)
+    train(MODEL, *keeping(tmp_path / "other", 4), "--seed 2")
+    for name, folder in {"base": run, "tuned": tmp_path / "tuned", "other": tmp_path / "other"}.items():
+        convert(words("--load", folder, "--save", tmp_path / f"{name}-hf", "--to hf"))
+    convert(words("--average", tmp_path / "base-hf", tmp_path / "tuned-hf", "--save", tmp_path / "mean", "--to hf"))
+    assert_same(tensors(tmp_path / "mean"), mean_of([run, tmp_path / "tuned"]), 2e-7)
+    for other in ("other", "other-hf"):
+        with pytest.raises(UserError, match="are unrelated"):
+            convert(words("--average", tmp_path / other, run, "--save", tmp_path / "junk"))
+
+
+@pytest.mark.parametrize(
+    ("value", "flags", "message"),
+    [
+        (torch.nan, "--to native --load", "holds a NaN"),
+        (-torch.inf, "--to megatron --load", "holds a NaN or an infinity"),
+        (torch.nan, "--to hf --average {run}", "holds a NaN"),
+        (-1e5, "--to hf --dtype fp16 --load", "reaches 100000"),
+        (1e5, "--to megatron --dtype fp16 --load", "reaches 100000"),
+    ],
+)
+def test_no_value_is_written_that_is_not_finite(run, tmp_path, value, flags, message):
+    convert(words("--load", run, "--save", tmp_path / "odd", "--to hf"))
+    weights = {key: each.clone() for key, each in load_file(tmp_path / "odd/model.safetensors").items()}
+    weights["model.norm.weight"][3] = value
+    save_file(weights, tmp_path / "odd/model.safetensors")
+    with pytest.raises(UserError, match=f"final_norm.weight in .*odd {message}"):
+        convert(words(flags.format(run=run), tmp_path / "odd", "--save", tmp_path / "out"))
+    assert names(tmp_path) == ["odd"]
 
 
 def test_bad_input(run, tmp_path):

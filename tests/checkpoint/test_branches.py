@@ -33,6 +33,7 @@ JOB = (
 )
 ANNEAL = "--lr-decay-style WSD --lr-wsd-decay-iters 3 --train-iters 6 --override-opt-param-scheduler"
 LONGER = "--seq-length 12 --global-batch-size 2 --rotary-base 50000"
+EXTEND = "--extend-context --allow-data-change"
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ def progress(folder):
     [
         pytest.param("base", "", "trains on", marks=pytest.mark.slow),
         ("base", "--ckpt-step 1 --no-load-optim", "trains on"),
-        ("base/iter_0000002", f"{LONGER} --extend-context", "is removed"),
+        ("base/iter_0000002", f"{LONGER} {EXTEND}", "is removed"),
         pytest.param("megatron", "--no-load-optim --allow-data-change", "stays", marks=pytest.mark.slow),
     ],
 )
@@ -116,7 +117,7 @@ def test_a_folder_with_another_branch_is_refused(job, tmp_path):
     for start in [(base, "--ckpt-step 2"), (base / "iter_0000002",), (second,)]:
         with pytest.raises(UserError, match=r"holds a branch that began at iteration 1 of .*base, not at"):
             train(*job, *branch(first, start[0]), *start[1:])
-    with pytest.raises(UserError, match="already holds iter_0000002"):
+    with pytest.raises(UserError, match="typo holds no checkpoint"):
         train(*job, *branch(first, tmp_path / "typo"))
     flip(first / "iter_0000002/checkpoint.json", 100)
     with pytest.raises(UserError, match=r"damaged.*pass --load .*first"):
@@ -136,19 +137,17 @@ def test_a_longer_context_keeps_the_optimizer_the_schedule_and_the_place_in_the_
         train(*job, LONGER, "--extend-context", *branch(longer, base), "--data-path 1", *job[2:])
 
     # An iteration without an update shows the state as it was loaded.
-    train(
-        *job, LONGER, "--extend-context --iterations-to-skip 3", *branch(tmp_path / "idle", base), "--exit-interval 3"
-    )
+    train(*job, LONGER, EXTEND, "--iterations-to-skip 3", *branch(tmp_path / "idle", base), "--exit-interval 3")
     assert_same(tensors(tmp_path / "idle"), tensors(base))
     before, after = (open_checkpoint(str(folder)) for folder in (base, tmp_path / "idle"))
     assert after.counters == before.counters and after.model.rotary_base == 50000
     assert [each["position"] for each in before.data["plan"]["datasets"]] == [6, 2]
     assert [each["first"] for each in after.data["plan"]["datasets"]] == [3, 1]
 
-    train(*job, LONGER, "--extend-context", *branch(longer, base))
+    train(*job, LONGER, EXTEND, *branch(longer, base))
     capsys.readouterr()
     for folder in (base, longer):
-        dump(words(*job, LONGER, "--extend-context --load", folder))
+        dump(words(*job, LONGER, EXTEND, "--load", folder))
     lines = capsys.readouterr().out.splitlines()
     assert len(set(lines)) == 12 and lines[:12] == lines[12:]
 
@@ -166,14 +165,14 @@ def test_a_longer_context_may_stretch_rope_but_not_drop_it(job, tmp_path):
     for other in ("--position-embedding-type none", f"{yarn} --rotary-interleaved", f"{yarn} --no-rope-freq 1"):
         with pytest.raises(UserError, match="on purpose, start a new run"):
             train(*longer, other, "--extend-context")
-    train(*longer, yarn, "--extend-context --exit-interval 3")
+    train(*longer, yarn, EXTEND, "--exit-interval 3")
     saved = open_checkpoint(str(tmp_path / "longer"))
     assert (saved.model.rope_kind, saved.counters["steps"]) == ("yarn", 3)
 
 
 def test_a_length_in_tokens_stays_that_length(job, tmp_path):
     flags = " ".join(words(*job)).replace("--train-iters 8", "--train-tokens 192")
-    train(flags, "--seq-length 12 --extend-context", *branch(tmp_path / "longer", tmp_path / "base"))
+    train(flags, "--seq-length 12", EXTEND, *branch(tmp_path / "longer", tmp_path / "base"))
     got = [(row["iteration"], 12 * row["consumed_samples"], row["lr"]) for row in rows(tmp_path / "longer.jsonl")]
     assert got == [(3, 96, 0.005), (4, 144, 0.0025), (5, 192, 0.0)]
 
@@ -183,7 +182,10 @@ def test_megatrons_run_goes_on_at_a_longer_context(reference, tmp_path):
     flags = (folder / "save_flags.txt").read_text(), "--tensor-model-parallel-size 1 --extend-context --train-iters 6"
     data = "--data-path", reference / "models/data_text_document", "--data-cache-path", tmp_path / "cache"
     longer = "--seq-length 64 --max-position-embeddings 64 --rotary-base 50000 --override-opt-param-scheduler"
-    train(*flags, *data, longer, *branch(tmp_path / "run", folder / "torch_dist"))
+    job = *flags, *data, longer, *branch(tmp_path / "run", folder / "torch_dist")
+    with pytest.raises(UserError, match=r"--seq-length is 32.*may repeat or skip data"):
+        train(*job)
+    train(*job, "--allow-data-change")
     saved = open_checkpoint(str(tmp_path / "run"))
     assert (saved.counters["steps"], saved.progress["consumed_train_samples"]) == (6, 20 // 2 + 4)
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,12 +64,12 @@ def models(tmp_path_factory):
     return Models(tmp_path_factory.mktemp("models"))
 
 
-def export(model, target, tokenizer, capsys):
+def export(model, target, tokenizer, capsys, *more):
     """Returns the warnings."""
     given = {name: value for name, value in asdict(tokenizer).items() if value != getattr(TokenizerConfig(), name)}
     flags = [option(name) + ("" if value is True else f"={value}") for name, value in given.items()]
     capsys.readouterr()
-    convert(["--load", str(model), "--save", str(target), "--to", "hf", *flags])
+    convert(["--load", str(model), "--save", str(target), "--to", "hf", *flags, *more])
     return capsys.readouterr().err
 
 
@@ -79,8 +80,13 @@ def test_every_tokenizer_in_every_family_gives_the_training_ids(zoo, models, tmp
     texts = ["1 49 149", " 7  0\n", ""] if kind == "null" else TEXTS
     wanted = [ours.encode(text) for text in texts]
     for family in families:
-        said = export(models / family, folder := tmp_path / family, zoo[kind], capsys)
+        job = models / family, (folder := tmp_path / family), zoo[kind], capsys
         cannot = family == "qwen2 with odd heads" and kind != "qwen"
+        if cannot or kind == "library words" or "unigram" in kind:
+            with pytest.raises(UserError, match="would not tokenise as training did"):
+                export(*job)
+            job += ("--allow-tokenizer-change",)
+        said = export(*job)
         assert ("Open it with PreTrainedTokenizerFast" in said) == cannot
         assert ("cannot copy" in said) == (kind == "library words")
         assert ("two cuts of a text tie" in said) == ("unigram" in kind)
@@ -149,7 +155,54 @@ def test_a_sentencepiece_file_keeps_the_chat_settings_beside_it(zoo, models, tmp
     assert not export(tmp_path / "ours", tmp_path / "out", TokenizerConfig(), capsys)
     opened, ours = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), build_tokenizer(zoo["bpe"])
     asked = opened.apply_chat_template([{"role": "user", "content": " Hello"}], return_dict=False)
-    assert asked == [*ours.encode(" Hello"), 700, ours.eod] and opened.pad_token_id == 0
+    assert asked == [*ours.encode("Hello"), 700, ours.eod] and opened.pad_token_id == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("bpe", {"add_bos_token": True}),
+        ("bpe", {"add_bos_token": False, "add_eos_token": True, "split_special_tokens": True}),
+        ("bpe", {"add_bos_token": True, "add_prefix_space": False}),
+        ("bpe", {"legacy": True}),
+        ("library bpe", {}),
+    ],
+)
+def test_a_folder_with_only_a_sentencepiece_file_keeps_its_settings(zoo, models, tmp_path, capsys, kind, settings):
+    folder, texts = shutil.copytree(models / "llama", tmp_path / "in"), ["the object", "<s>old</s>", *TEXTS]
+    if kind == "library bpe":  # it has no bytes to fall back on, and transformers drops the characters that it lacks
+        texts = ["the object", "a<sep> b", " the other"]
+    shutil.copy(zoo[kind].tokenizer_model, folder / "tokenizer.model")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "LlamaTokenizer"}))
+    wanted = transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    assert list(map(build_tokenizer(open_checkpoint(str(folder)).tokenizer).encode, texts)) == wanted
+    assert not export(folder, tmp_path / "out", TokenizerConfig(), capsys)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(texts).input_ids == wanted
+
+
+@pytest.mark.parametrize(("kind", "text"), [("bpe", "<s>old</s> new"), ("null", "1 49 2")])
+def test_an_export_of_an_export_gives_the_same_ids(zoo, models, tmp_path, capsys, kind, text):
+    export(models / "llama", tmp_path / "first", zoo[kind], capsys)
+    export(tmp_path / "first", tmp_path / "second", TokenizerConfig(), capsys)
+    wanted = build_tokenizer(zoo[kind]).encode(text)
+    assert build_tokenizer(open_checkpoint(str(tmp_path / "first")).tokenizer).encode(text) == wanted
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "second").encode(text) == wanted
+
+
+def test_a_unigram_model_is_not_exported_unasked(zoo, models, tmp_path, capsys):
+    with pytest.raises(UserError, match=r"two cuts of a text tie.*--allow-tokenizer-change"):
+        export(models / "llama", tmp_path / "out", zoo["unigram"], capsys)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_link_to_an_unrelated_file_is_not_copied(zoo, models, tmp_path, capsys):
+    folder = shutil.copytree(models / "llama", tmp_path / "in")
+    (folder / "tokenizer.json").symlink_to(Path(zoo["qwen"].tokenizer_model, "tokenizer.json"))
+    export(folder, tmp_path / "out", TokenizerConfig(), capsys)
+    (tmp_path / "notes").write_text("private")
+    (folder / "chat_template.jinja").symlink_to(tmp_path / "notes")
+    with pytest.raises(UserError, match=r"chat_template\.jinja is a link to .*notes"):
+        export(folder, tmp_path / "again", TokenizerConfig(), capsys)
 
 
 def test_a_class_whose_rule_we_lack_is_refused(zoo, tmp_path):

@@ -37,11 +37,8 @@ def test_sentencepiece_agrees_with_its_export_and_counts_the_tokens_beside_it(tm
     assert named_size(pieces) == 42
 
 
-def test_other_runs_and_other_flags_are_named(tmp_path, capsys):
-    for name in "ab":
-        train(MODEL, *keeping(tmp_path / name))
-    convert(words("--average", tmp_path / "a", tmp_path / "b", "--save", tmp_path / "mean"))
-    assert "these are different runs" in capsys.readouterr().err
+def test_other_flags_and_a_missing_iteration_are_named(tmp_path):
+    train(MODEL, *keeping(tmp_path / "a"))
     with pytest.raises(UserError, match="--rotary-base"):
         train(MODEL, "--load", tmp_path / "a", "--skip-train --eval-iters 1 --rotary-base 77")
     with pytest.raises(UserError, match="naming an iteration needs one"):

@@ -12,7 +12,10 @@ import torch.distributed.checkpoint as dcp
 
 from megatron.checkpoint import open_checkpoint
 from megatron.checkpoint.pickles import read_archive, read_pickle
+from megatron.config import parse
+from megatron.config.flag import option
 from megatron.errors import UserError
+from megatron.job.origin import find_origin
 from megatron.tools.convert_checkpoint import main as convert
 from tests.checkpoint.runs import assert_same, flip, loaded, names, rows, tensors, train, words
 from tests.shapes import logical_shapes
@@ -235,11 +238,40 @@ def test_fully_reshardable_state_of_unstacked_layers(tmp_path):
     assert counters == {"steps": 2, "loss_scale": {"scale": 512.0, "good_steps": 7, "tolerance": 1}}
 
 
-def test_a_feature_that_we_lack_is_refused_by_name(tmp_path):
-    (tmp_path / "mp_rank_00").mkdir()
-    torch.save({**common(qk_l2_norm=True), "model": {}}, tmp_path / "mp_rank_00/model_optim_rng.pt")
-    with pytest.raises(UserError, match="--qk-l2-norm"):
-        open_checkpoint(str(tmp_path))
+def opened_with(folder, **args):
+    (folder / "mp_rank_00").mkdir(exist_ok=True)
+    torch.save({**common(**args), "model": {}}, folder / "mp_rank_00/model_optim_rng.pt")
+    return open_checkpoint(str(folder))
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"qk_l2_norm": True},
+        {"spec": ["my.layers", "spec"]},
+        {"moe_router_load_balancing_type": "sinkhorn"},
+        {"moe_router_load_balancing_type": ["aux_loss", "sinkhorn"]},
+    ],
+)
+def test_a_feature_that_we_lack_is_refused_by_name(tmp_path, args):
+    with pytest.raises(UserError, match=f"trained with {option(*args)}"):
+        opened_with(tmp_path, **args)
+
+
+def test_megatron_core_never_read_openai_gelu(tmp_path):
+    assert opened_with(tmp_path, swiglu=False, openai_gelu=True).model.activation == "gelu_erf"
+
+
+def test_a_list_of_balancing_losses_is_read_or_must_be_replaced(tmp_path):
+    kinds = {"moe_router_load_balancing_type": ["aux_loss", "seq_aux_loss"]}
+    moe = opened_with(tmp_path, **kinds, moe_aux_loss_coeff=[0.0, 0.01]).moe
+    assert (moe.moe_router_load_balancing_type, moe.moe_aux_loss_coeff) == ("seq_aux_loss", 0.01)
+    opened_with(tmp_path, **kinds, moe_aux_loss_coeff=[0.02, 0.01])
+    job = words("--use-checkpoint-args --micro-batch-size 1 --train-iters 9 --lr 1 --load", tmp_path)
+    with pytest.raises(UserError, match=r"aux_loss at 0.02 and seq_aux_loss at 0.01.*--moe-aux-loss-coeff"):
+        find_origin(parse(job))
+    assert find_origin(parse([*job, "--moe-aux-loss-coeff", "0.03"])).config.moe.moe_aux_loss_coeff == 0.03
+    assert find_origin(parse([*job, "--skip-train"])).source.moe.num_experts == 4
 
 
 class MakesFolder:

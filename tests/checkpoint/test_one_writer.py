@@ -47,7 +47,7 @@ def test_a_second_job_is_refused_and_leaves_the_first_alone(run, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")
     first = Writer(run, "first")
     first.hold()
-    (run / "iter_0000004.first.partial").mkdir()
+    (run / "iter_0000004.0123abcd.partial").mkdir()
     before = names(run)
     with pytest.raises(UserError, match=rf"in use by another job \(process {os.getpid()} on .* in SLURM job 77\)"):
         train(GPT, *keeping(run))

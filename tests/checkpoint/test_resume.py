@@ -192,7 +192,7 @@ def test_a_larger_tokenizer_gets_mean_rows_on_request(on_ranks, tmp_path):
         torch.testing.assert_close(after[50:], before[:50].mean(0).expand(22, -1))
 
 
-def test_a_missing_checkpoint_warns_or_exits(tmp_path, monkeypatch, capfd):
+def test_a_missing_checkpoint_in_save_is_a_first_start_or_exits(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="--exit-on-missing-checkpoint"):
         train(GPT, *keeping("runs/first"), "--exit-on-missing-checkpoint")

@@ -65,7 +65,7 @@ def test_a_run_resumes_from_its_one_rolling_checkpoint(tmp_path, monkeypatch):
 
 def test_an_untracked_checkpoint_is_resumed_and_an_unfinished_one_cleared(run):
     (run / TRACKER).write_bytes(b"\xef\xbb\xbf 2\r\n\r\n")
-    shutil.copytree(run / "iter_0000004", run / "iter_0000006.abcd.partial")
+    shutil.copytree(run / "iter_0000004", run / "iter_0000006.0123abcd.partial")
     train(GPT, *keeping(run))
     assert len(curve(run)) == 4
     assert names(run) == ["iter_0000002", "iter_0000004", TRACKER] and (run / TRACKER).read_text() == "4"
@@ -81,7 +81,7 @@ def test_going_back_keeps_the_later_checkpoints_out_of_the_way(run):
 def test_another_runs_checkpoints_are_never_overwritten(run, tmp_path):
     before = tensors(run)
     train(GPT, *keeping(tmp_path / "other"), "--exit-interval 2")
-    for start in [(), ("--load", run, "--finetune"), ("--load", tmp_path / "other"), ("--load", tmp_path / "nothing")]:
+    for start in [(), ("--load", run, "--finetune"), ("--load", tmp_path / "other")]:
         with pytest.raises(UserError, match="already holds iter_0000004, a checkpoint of another run"):
             train(GPT, "--save", run, "--save-interval 1", *start)
     assert_same(tensors(run), before)

@@ -163,8 +163,8 @@ def test_new_tokens_start_at_the_mean_on_padding_rows_too(tmp_path, capsys, size
     train(*job, *keeping(tmp_path / "old"), "--exit-interval 2")  # 50 tokens in 56 rows
     more = (*job, f"--vocab-size {size} --lr 0 --exit-interval 1 --pretrained-checkpoint", tmp_path / "old")
     if size == 53:
-        train(*more)
-        assert "3 tokens are new" in capsys.readouterr().err
+        with pytest.raises(UserError, match=r"3 tokens are new.*--extend-vocab"):
+            train(*more)
     train(*more, "--extend-vocab", *keeping(tmp_path / "new"))
     assert f"{size - 50} new tokens start at the mean of the first 50" in capsys.readouterr().err
     old, new = tensors(tmp_path / "old"), tensors(tmp_path / "new")
@@ -215,7 +215,7 @@ def test_one_rank_calls_the_hub_and_finds_a_pytorch_file(chat, on_ranks, tmp_pat
     repository = shutil.copytree(chat, tmp_path / "repository")
     torch.save(stored(chat), repository / "pytorch_model.bin")
     (repository / "model.safetensors").unlink()
-    flags = (RUN, "--lr 0 --exit-interval 1 --pretrained-checkpoint some/model", *keeping(tmp_path / "run"))
+    flags = (RUN, "--lr 0 --exit-interval 1 --pretrained-checkpoint hf://some/model", *keeping(tmp_path / "run"))
     on_ranks(2, with_a_hub, repository, tmp_path, *flags)
     calls = (tmp_path / "calls").read_text().splitlines()
     assert len(calls) == len(set(calls)) == 3
@@ -224,7 +224,7 @@ def test_one_rank_calls_the_hub_and_finds_a_pytorch_file(chat, on_ranks, tmp_pat
 
 def test_a_resume_and_an_export_need_no_hub(chat, tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "FRESH_S", -60)
-    flags = (GPT.replace(TOKENS, ""), "--tokenizer-type HuggingFaceTokenizer --tokenizer-model some/model")
+    flags = (GPT.replace(TOKENS, ""), "--tokenizer-type HuggingFaceTokenizer --tokenizer-model hf://some/model")
     for start in range(3):
         with_a_hub(chat, tmp_path, *flags, *keeping(tmp_path / "run", 1), "--exit-interval 1 --save-retain-interval 9")
         assert (tmp_path / "calls").exists() == (start == 0)
@@ -260,7 +260,7 @@ def test_the_hubs_index_tells_of_multi_token_prediction_without_the_weights(tmp_
     index = {"weight_map": {f"model.layers.61.{tensor}.weight": "model-1.safetensors"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     monkeypatch.setattr(hub, "snapshot", lambda name, patterns, revision=None: asked.extend(patterns) or tmp_path)
-    source = open_checkpoint("some/model")
+    source = open_checkpoint("hf://some/model")
     assert source.model.mtp_num_layers == depths and not any(fnmatch("model-1.safetensors", each) for each in asked)
     assert any("no tensors for num_nextn_predict_layers" in each for each in source.notices) == (depths is None)
 
@@ -283,7 +283,7 @@ def test_those_who_waited_share_a_failure_and_a_new_start_tries_again(tmp_path, 
 @pytest.mark.slow
 def test_smollm2_keeps_every_setting_and_its_greedy_text(tmp_path, capsys):
     job = "--seq-length 8 --micro-batch-size 1 --train-iters 1 --lr 0 --optimizer sgd --mock-data --eval-iters 0"
-    train(job, "--no-save-optim --pretrained-checkpoint", SMOL, *keeping(tmp_path / "run"))
+    train(job, "--no-save-optim --pretrained-checkpoint", f"hf://{SMOL}", *keeping(tmp_path / "run"))
     out = to("hf", tmp_path / "run", tmp_path / "out", "--dtype bf16")
     assert "warning" not in capsys.readouterr().err
     assert settings(out) == settings(SMOL)

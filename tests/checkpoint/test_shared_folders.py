@@ -26,9 +26,9 @@ def test_ranks_that_find_different_checkpoints_stop(tmp_path):
 
 def test_an_evaluation_leaves_the_training_jobs_save_in_flight_alone(tmp_path):
     train(GPT, *keeping(run := tmp_path / "run"), "--exit-interval 2")
-    (run / "iter_0000004.abcd.partial").mkdir()
+    (run / "iter_0000004.0123abcd.partial").mkdir()
     train(GPT, *keeping(run), "--skip-train --eval-iters 1")
-    assert "iter_0000004.abcd.partial" in names(run)
+    assert "iter_0000004.0123abcd.partial" in names(run)
 
 
 def test_retention_drops_a_link_and_keeps_what_it_points_to(tmp_path):

@@ -84,7 +84,7 @@ def test_what_megatron_wrote_comes_back_key_for_key(reference, tmp_path, model):
     "model",
     [
         MODELS["mixed"],
-        "--openai-gelu --no-bias-gelu-fusion --window-size 3,0 --num-experts 2",
+        "--openai-gelu --no-bias-gelu-fusion --window-size 3,0",
         MODELS["latent"],
         *(pytest.param(MODELS[name], marks=pytest.mark.slow) for name in ("patterns", "yarn", "gpt-oss", "groups")),
     ],
@@ -140,6 +140,7 @@ def described(flags):
     ("model", "flag"),
     [
         ("--geglu", "--geglu"),
+        ("--num-experts 2", "--num-experts and the tanh GELU"),
         ("--swiglu --glu-linear-offset 1", "--glu-linear-offset"),
         ("--swiglu --activation-func-clamp-value 1", "--activation-func-clamp-value"),
         (f"{GQA} --logits-multiplier 2", "--logits-multiplier"),
@@ -168,6 +169,8 @@ def test_a_newer_feature_that_megatron_lacks_is_named(model, flag):
         ("--squared-relu", "--no-bias-gelu-fusion", "--openai-gelu"),
         (f"{GQA} --num-layers 3 --no-rope-freq 2", "--no-rope-freq [0,1,0]", "--window-size"),
         (f"{MODELS['groups']} --moe-router-group-score-topk 1", "--moe-router-group-topk 2", "score-topk"),
+        (MODELS["latent"].replace("--q-lora-rank 10", ""), "--transformer-impl local", "--q-lora-rank"),
+        (MODELS["latent"], "--q-lora-rank 10", "--transformer-impl"),
     ],
 )
 def test_flags_are_spelt_as_megatron_needs_them(model, written, absent):
@@ -176,18 +179,14 @@ def test_flags_are_spelt_as_megatron_needs_them(model, written, absent):
     assert written in text and absent not in text
 
 
-@pytest.mark.parametrize(
-    ("model", "warning"),
-    [
-        ("--num-experts 2", "experts lack the tanh GELU"),
-        ("--num-experts 2 --no-bias-gelu-fusion", None),
-        ("", None),
-        (MODELS["latent"].replace("--q-lora-rank 10", ""), "Only Megatron's local layers match it"),
-    ],
-)
-def test_what_only_some_of_megatrons_layers_compute_gets_a_warning(model, warning):
-    check_exportable(source := described(model))
-    assert [warning in notice for notice in source.notices] == [True] * bool(warning)
+def test_xargs_gives_megatron_a_path_with_spaces_and_quotes_as_one_word(tmp_path):
+    train(GPT, *keeping(tmp_path / "run", 4))
+    convert(words("--load", tmp_path / "run", "--save", tmp_path / "hf", "--to hf"))
+    target = tmp_path / "my --models/it's"
+    convert(words("--load", tmp_path / "hf", "--save", target, "--to megatron"))
+    with (target / "megatron_flags.txt").open() as flags:
+        given = subprocess.check_output(["xargs", "printf", "%s\n"], stdin=flags, text=True).splitlines()
+    assert given[given.index("--tokenizer-model") + 1] == str(target / "release/tokenizer")
 
 
 def convert_with_small_files(*parts):

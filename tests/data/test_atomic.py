@@ -1,10 +1,13 @@
-"""Files that belong together, when their writer is stopped at each rename in turn."""
+"""Files that belong together, when their writer is stopped at each rename in turn; and what they keep."""
 
 import os
+import signal
+import stat
 from pathlib import Path
 
 import pytest
 
+from megatron.atomic import filling, is_vacant, replacing, tidy_on_termination
 from megatron.data import indexed
 from megatron.data.indexed import TokenFile
 from megatron.errors import UserError
@@ -73,3 +76,55 @@ def test_a_pair_that_is_replaced_between_its_two_opens_is_refused(monkeypatch):
     monkeypatch.setattr(indexed, "Reader", lambda path: write("x", NEW) and reader(path))
     with pytest.raises(UserError, match=r"x\.idx was replaced while it was being opened"):
         TokenFile("x")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o440, 0o664])
+def test_a_replaced_file_keeps_its_mode_and_group_and_its_draft_is_private(mode):
+    group = 4321 if os.getuid() == 0 else os.getgroups()[-1]
+    (path := Path("x")).write_text("old")
+    os.chown(path, -1, group)
+    path.chmod(mode)
+    with replacing(path) as (draft,):
+        draft.write_text("new")
+        assert not draft.stat().st_mode & 0o077
+    assert (path.read_text(), stat.S_IMODE(path.stat().st_mode), path.stat().st_gid) == ("new", mode, group)
+
+
+def test_a_folder_that_exists_stays_the_same_folder_and_gets_its_mark_last(monkeypatch):
+    (folder := Path("out").resolve()).mkdir(mode=0o700)
+    before, rename, moved = folder.stat(), Path.rename, []
+    monkeypatch.setattr(Path, "rename", lambda source, target: moved.append(source.name) or rename(source, target))
+    with filling(folder, last=["b"]) as draft:
+        assert draft.parent == folder
+        for name in "abc":
+            (draft / name).touch()
+    assert os.path.samestat(before, folder.stat()) and folder.stat().st_mode == before.st_mode
+    assert sorted(os.listdir(folder)) == ["a", "b", "c"] and moved[-1] == "b"
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_stopped_writer_of_a_folder_leaves_nothing_and_a_killed_one_is_cleared_away(exists):
+    folder = Path("out").resolve()
+    if exists:
+        folder.mkdir()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        previous = signal.signal(number, signal.SIG_DFL)  # which nohup changes
+        with pytest.raises(SystemExit), tidy_on_termination(), filling(folder) as draft:
+            (draft / "a").touch()
+            signal.raise_signal(number)
+        signal.signal(number, previous)
+        assert list(Path().rglob("*")) == ([Path("out")] if exists else [])
+    draft.mkdir()  # as a kill leaves it
+    Path("out.partial").touch()
+    assert is_vacant(folder)
+    with filling(folder) as draft:
+        (draft / "a").touch()
+    assert sorted(map(str, Path().rglob("*"))) == ["out", "out.partial", "out/a"]
+
+
+def test_what_appears_in_the_folder_meanwhile_is_not_overwritten():
+    (folder := Path("out").resolve()).mkdir()
+    with pytest.raises(OSError, match="something else has written"), filling(folder) as draft:
+        (draft / "a").write_text("ours")
+        (folder / "a").write_text("theirs")
+    assert os.listdir(folder) == ["a"] and (folder / "a").read_text() == "theirs"

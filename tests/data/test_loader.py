@@ -174,7 +174,7 @@ def test_own_dataset_refusals(item, flags, message):
 @pytest.mark.parametrize("token", [128, -1])
 def test_an_id_outside_the_padding_is_refused_at_start_up(token):
     write("a", [[[1] * 200 + [token]]])
-    with pytest.raises(UserError, match=f"a.bin has token id {token}, outside .* 128"):
+    with pytest.raises(UserError, match=f"a.bin has token id {token}, outside .* 100"):
         open_data("--data-path a --split 1 --vocab-size 100")
 
 
@@ -190,15 +190,20 @@ def test_an_id_outside_the_padding_is_refused_in_its_batch():
         hidden_from_the_probe(128).train.take(0, 39)
 
 
-def test_an_id_inside_the_padding_gets_one_warning(capsys):
-    data = hidden_from_the_probe(127)
-    data.train.take(0, 39), data.train.take(0, 39)
-    assert capsys.readouterr().err.count("token id 127") == 1 and not data.notices
+def test_an_id_inside_the_padding_is_refused_too():
+    with pytest.raises(UserError, match="has token id 101, outside the tokenizer's 100 ids"):
+        hidden_from_the_probe(101).train.take(0, 39)
+    assert open_data("--data-path a --split 1 --vocab-size 100 --allow-tokenizer-change --seq-length 1000").train.take(
+        0, 39
+    )
 
-    write("b", [[[100] * 200]])
-    data = open_data("--data-path b --split 1 --vocab-size 100")
-    data.train.take(0, 10)
-    assert len(data.notices) == 1 and "b.bin has token id 100" in data.notices[0] and not capsys.readouterr().err
+
+def test_an_older_null_tokenizers_end_of_document_is_read_unless_a_mask_would_miss_it():
+    write("a", [[[99] * 20 + [100]]] * 3)
+    flags = "--data-path a --split 1 --vocab-size 100"
+    assert any(100 in row for row in rows(open_data(flags).train, 0, 10))
+    with pytest.raises(UserError, match=r"has token id 100.*--null-tokenizer-eod-id"):
+        open_data(f"{flags} --eod-mask-loss")
 
 
 def test_a_quoted_blend_may_be_longer_than_a_file_name():
@@ -249,30 +254,37 @@ def test_own_validation_data_is_tried_at_start_up():
 
 
 @pytest.mark.parametrize("length", [5, 50_000], ids=["short", "longer than the probe"])
-def test_a_pad_token_that_parts_documents_is_named_and_can_be_trained_on(length):
+def test_a_pad_token_that_parts_documents_is_read_and_learned_as_itself(length):
     write("a", [[[1] * length + [7]]] * 20 + [[[1] * length]])
-    flags = "--data-path a --split 1 --vocab-size 10 --null-tokenizer-pad-id 7"
-    (warning,) = open_data(flags).notices
-    assert "a.bin seems to part its documents with id 7" in warning and "--train-on-pad-token" in warning
-    assert not open_data(f"{flags} --train-on-pad-token").notices
+    flags = f"--data-path a --split 1 --vocab-size 10 --seq-length {min(length, 4000)}"
+    data = open_data(f"{flags} --null-tokenizer-pad-id 7")
+    assert "a.bin parts its documents with the pad id 7" in data.notices[0]
+    count = len(data.train.samples)
+    assert (read := rows(data.train, 0, count)) == rows(open_data(flags).train, 0, count)
+    assert any(7 in row for row in read) and all(batch.loss_mask.all() for batch in data.train.take(0, count))
 
 
-def test_the_pad_token_is_masked_as_in_megatron_unless_it_is_trained_on():
-    ids = [1, 2, 7, 3, 4, 5, 7, 6, 8]
-    assert own(ids, "--null-tokenizer-pad-id 7").loss_mask.tolist() == [[1, 0, 1, 1, 1, 0, 1, 1]]
+def test_a_pad_token_that_stands_alone_in_a_sample_is_a_separator():
+    ids = [7, 2, 7, 3, 4, 5, 7, 7, 7]
+    batch = own(ids, "--null-tokenizer-pad-id 7")
+    assert (batch.tokens.tolist(), batch.labels.tolist()) == ([[7, 2, 7, 3, 4, 5, 0, 0]], [[2, 7, 3, 4, 5, 0, 0, 0]])
+    assert batch.loss_mask.tolist() == [[1, 1, 1, 1, 1, 0, 0, 0]]
     batch = own(ids, "--null-tokenizer-pad-id 7 --train-on-pad-token")
     assert (batch.tokens.tolist(), batch.labels.tolist()) == ([ids[:-1]], [ids[1:]]) and batch.loss_mask.all()
     assert "--train-on-pad-token has no effect" in open_data("--mock-data --train-on-pad-token").notices[0]
 
 
-def test_real_padding_gets_no_warning():
+def test_real_padding_is_masked_even_where_it_is_one_token():
     write("a", [[[1] * length + [9] + [7] * (20 - length)] for length in range(1, 21)])
-    assert not open_data("--data-path a --split 1 --vocab-size 10 --null-tokenizer-pad-id 7 --eod-mask-loss").notices
+    data = open_data("--data-path a --split 1 --vocab-size 10 --null-tokenizer-pad-id 7")
+    batches = data.train.take(0, len(data.train.samples))
+    assert not data.notices and all(7 not in each.tokens and 7 not in each.labels for each in batches)
+    assert all(torch.equal(each.loss_mask == 0, each.labels == 0) for each in batches)
 
 
-def test_document_masks_on_data_without_the_end_of_document_are_named():
+def test_document_masks_on_data_without_the_end_of_document_are_refused():
     write("bare", [[[1] * 50_000]] * 3), write("ended", [[[1] * 50_000 + [9]]] * 3 + [[[1] * 5000]])
     flags = "--split 1 --vocab-size 10 --eod-mask-loss --reset-attention-mask --data-path"
     assert not open_data(f"{flags} ended").notices
-    (warning,) = open_data(f"{flags} ended bare").notices
-    assert "bare.bin do not end in id 9" in warning and "--eod-mask-loss and --reset-attention-mask" in warning
+    with pytest.raises(UserError, match=r"bare\.bin do not end in id 9.*--eod-mask-loss and --reset-attention-mask"):
+        open_data(f"{flags} ended bare")

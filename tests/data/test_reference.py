@@ -52,8 +52,8 @@ def test_files_of_downloaded_tokenizers(data, workers, monkeypatch):
         ("corpus_a", gpt2, {"text": "corpus_a"}),
         ("corpus_b", gpt2, {"text": "corpus_b"}),
         ("edge", f"{gpt2} --json-keys text title", {"text": "edge", "title": "edge"}),
-        ("corpus_a", f"{hub} openai-community/gpt2", {"text": "corpus_a"}),
-        ("corpus_b", f"{hub} HuggingFaceTB/SmolLM2-135M-Instruct", {"text": "corpus_b_smollm2"}),
+        ("corpus_a", f"{hub} hf://openai-community/gpt2", {"text": "corpus_a"}),
+        ("corpus_b", f"{hub} hf://HuggingFaceTB/SmolLM2-135M-Instruct", {"text": "corpus_b_smollm2"}),
     ]:
         preprocess_data.main(
             words(f"--input {source}.jsonl --output-prefix o --append-eod --workers {workers} {flags}")

@@ -197,3 +197,22 @@ def test_the_trainer_finishes_a_blend_that_is_resumed_with_a_smaller_batch():
     run_ranks(1, _resume_with_half_the_batch, job)
     progress = open_checkpoint("run", None, hub=False).progress
     assert (progress["iteration"], progress["consumed_train_samples"]) == (4, 12)
+
+
+def test_a_longer_context_never_repeats_text_unasked():
+    def longer(blend, start, stop, saved):
+        flags = f"--data-path {blend} --seq-length 16 --train-iters 100 --extend-context"
+        return run(flags, start, stop, saved)
+
+    short, saved = run("--data-path a --train-iters 200", 0, 100)
+    for blend in ("a", "1 a 1 b --continue-datasets"):
+        with pytest.raises(UserError, match=r"a has been read in samples of another length.*--allow-data-change"):
+            longer(blend, 50, 60, saved)
+    long, resting = longer("b --continue-datasets", 50, 70, saved)
+    labels = [token for sample in short + long for token in sample[1:]]
+    assert len(set(labels)) == len(labels)
+    assert longer("b", 60, 70, resting)[0] == long[10:]
+    with pytest.raises(UserError, match="a has been read in samples of another length"):  # nor when it comes back
+        longer("1 a 1 b --continue-datasets", 70, 80, resting)
+    allowed, later = longer("a --allow-data-change", 50, 70, saved)
+    assert longer("a", 60, 70, later)[0] == allowed[10:]

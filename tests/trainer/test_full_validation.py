@@ -180,7 +180,7 @@ def test_pretrained_models_on_real_text(tmp_path, name):
     (tmp_path / "text.jsonl").write_text(
         "".join(json.dumps({"text": half}) + "\n" for half in (text[:999], text[999:]))
     )
-    tokenizer = "--tokenizer-type HuggingFaceTokenizer --append-eod --workers 1 --tokenizer-model", name
+    tokenizer = "--tokenizer-type HuggingFaceTokenizer --append-eod --workers 1 --tokenizer-model", f"hf://{name}"
     preprocess(words("--input", tmp_path / "text.jsonl", "--output-prefix", tmp_path / "text", *tokenizer))
     file = tmp_path / "text_text_document"
     ids = [token for document in read(file) for sequence in document for token in sequence]

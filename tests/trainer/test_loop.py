@@ -103,8 +103,12 @@ def test_time_limits_stop_the_job(tmp_path, monkeypatch):
     main(flags(tmp_path, "--exit-duration-in-mins", 1e-6))
     assert saved(tmp_path) == [1]
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time())))
-    main(flags(tmp_path))
+    with pytest.raises(SystemExit, match="75"):  # nothing says that the script expects an unfinished run
+        main(flags(tmp_path))
     assert saved(tmp_path) == [1, 2] and "SLURM" in (tmp_path / "save" / "unfinished").read_text()
+    main(flags(tmp_path, "--exit-signal-handler"))
+    assert saved(tmp_path) == [1, 2, 3]
+    main(flags(tmp_path, "--train-iters", 4, "--override-opt-param-scheduler"))  # a run that ends in time is finished
 
 
 def test_skipped_iterations_consume_data_and_leave_the_schedule(tmp_path, unbroken):

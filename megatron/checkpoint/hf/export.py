@@ -15,12 +15,18 @@ from megatron.checkpoint.source import Source
 from megatron.checkpoint.tokenizer_files import CONFIG, GENERATION
 from megatron.config.data import TokenizerConfig
 from megatron.data.tokenizers import Tokenizer
+from megatron.errors import UserError
 
 
 def export_hf(
-    source: Source, folder: Path, dtype: torch.dtype | None, flags: TokenizerConfig, built: Tokenizer | None
+    source: Source,
+    folder: Path,
+    dtype: torch.dtype | None,
+    flags: TokenizerConfig,
+    built: Tokenizer | None,
+    other_ids: bool = False,
 ) -> list[str]:
-    """Returns warnings. `built` is None if the tokenizer is not here."""
+    """Returns warnings. `built` is None if the tokenizer is not here, and `other_ids` is --allow-tokenizer-change."""
     carried, warnings = tokenizer_files.model_settings(source, flags)
     earlier, generation = (json.loads(carried.get(name, "{}")) for name in (CONFIG, GENERATION))
     config = config_from_flags(source.model, source.moe, prefer=earlier.get("model_type"))
@@ -31,7 +37,12 @@ def export_hf(
         tokenizer = export_tokenizer(flags, built, source.model.vocab_size, any(".jinja" in name for name in contents))
         tokenizer_files.write(folder, tokenizer.files(contents))
         config = _keeping_ids(source, config, tokenizer)
-        warnings += tokenizer.warnings
+        if tokenizer.faults and not other_ids:
+            raise UserError(
+                f"The export would not tokenise as training did: {'; '.join(tokenizer.faults)}. To write it all the "
+                "same, with the tokenizer's own files beside it, pass --allow-tokenizer-change."
+            )
+        warnings += tokenizer.warnings + tokenizer.faults
         # Without a token for it, a document starts after the end of the one before.
         first = (built.encode("") or [built.eod])[0] if tokenizer.bos is None else tokenizer.bos
         ids = dict(zip(ids, (first, built.eod, built.pad if (built.pad or 0) < built.size else None)))
@@ -48,7 +59,7 @@ def export_hf(
         write_json(folder / GENERATION, generation)
     write_hf(source, folder, dtype, config)
     if source.moe.moe_expert_capacity_factor:
-        warnings.append("Hugging Face drops no tokens; --moe-expert-capacity-factor is left behind")
+        warnings.append("--moe-expert-capacity-factor is left behind: as in generate.py, the export drops no tokens")
     if source.model.mtp_num_layers and not model_of(config)[0].mtp_num_layers:
         warnings.append(f"{config['architectures'][0]} has no multi-token prediction; those layers are left behind")
     return warnings
@@ -62,7 +73,7 @@ def _keeping_ids(source: Source, config: Settings, tokenizer: Exported) -> Setti
     other = config_from_flags(source.model, source.moe, avoid=config["model_type"])
     cause = f"for {architecture}, AutoTokenizer always builds {forced}, which gives other ids than this tokenizer"
     if other["model_type"] == config["model_type"]:
-        tokenizer.warnings.append(f"{cause}. Open it with PreTrainedTokenizerFast.from_pretrained instead")
+        tokenizer.faults.append(f"{cause}. Open it with PreTrainedTokenizerFast.from_pretrained instead")
     else:
         tokenizer.warnings.append(f"the model is written as {other['architectures'][0]}, with the same logits: {cause}")
     return other

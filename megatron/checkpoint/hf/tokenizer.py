@@ -7,6 +7,7 @@ ids. So a whole tokenizer.json is written, under the generic class unless the na
 import json
 import random
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,7 @@ from megatron.data.tokenizers import END_OF_TEXT, TIKTOKEN_PATTERNS, Tokenizer, 
 
 GENERIC = "PreTrainedTokenizerFast"
 # Settings that would make `transformers` cut text in a way that training did not, or look for files that are not there.
-DROPPED = ("auto_map", "split_special_tokens", "fix_mistral_regex", "fast_tokenizer_files", "tokenizer_file")
+DROPPED = ("auto_map", "fix_mistral_regex", "fast_tokenizer_files", "tokenizer_file")
 SAMPLES = (
     "The quick brown fox doesn't jump over 12,345 lazy dogs.",
     " a space first, and  two between ",
@@ -35,6 +36,7 @@ class Exported:
     model: Any  # a tokenizers.Tokenizer
     settings: dict[str, Any]
     warnings: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # the ways in which `AutoTokenizer` would give other ids
 
     @property
     def bos(self) -> int | None:
@@ -83,6 +85,8 @@ def export_tokenizer(config: TokenizerConfig, built: Tokenizer, rows: int, chats
             model, settings = _converted(config, built), {}
             warnings.append(f"the settings in {folder} are left out: they add tokens that this model does not have")
     settings = {key: value for key, value in settings.items() if key not in DROPPED}
+    if config.tokenizer_type != "HuggingFaceTokenizer":  # the one type that has read it
+        settings.pop("split_special_tokens", None)
     if (earlier := text_of(settings.get("eos_token"))) != (end := model.id_to_token(built.eod)):
         warnings += [f"eos_token changes from {earlier} to {end}, which ended documents in training"] if earlier else []
         settings["eos_token"] = end
@@ -112,12 +116,12 @@ def export_tokenizer(config: TokenizerConfig, built: Tokenizer, rows: int, chats
     if config.tokenizer_type == "NullTokenizer":
         warnings.append("NullTokenizer reads decimal ids. To export the tokenizer that made the data, give its flags")
     else:
-        warnings += _disagreements(exported, built, config)
+        exported.faults += _disagreements(exported, built, config)
     return exported
 
 
 def _converted(config: TokenizerConfig, built: Tokenizer) -> Any:
-    from megatron.checkpoint.hf import conversions
+    from megatron.data import conversions
 
     match config.tokenizer_type:
         case "NullTokenizer":
@@ -137,18 +141,19 @@ def _disagreements(exported: Exported, built: Tokenizer, config: TokenizerConfig
     texts = [*SAMPLES, *drawn, *(sign * count for sign in " .-=*0" for count in (3, 5, 7, 13))]
     exported.model.encode_special_tokens = as_letters = exported.settings.get("split_special_tokens", False)
     texts += [f"a {exported.model.id_to_token(built.eod)} b"] if as_letters else []
-    ids = {text: (exported.model.encode(text).ids, built.encode(text)) for text in texts}
-    way = "tokenizer.model and the sentencepiece library" if hasattr(built.model, "bos_id") else "the original files"
-    scored = hasattr(built.model, "bos_id") and type(exported.model.model).__name__ == "Unigram"
-    if wrong := [
-        text for text, (new, old) in ids.items() if new != old and not (scored and sorted(new) == sorted(old))
-    ]:
+    ids = {}
+    for text in texts:
+        with suppress(ValueError):  # training could not take this text either
+            trained = built.encode(text)
+            ids[text] = (exported.model.encode(text).ids, trained)
+    if hasattr(built.model, "bos_id") and type(exported.model.model).__name__ == "Unigram":
+        return [
+            "tokenizer.json sums a unigram model's scores in 64 bits, and SentencePiece in 32, so where two cuts of a "
+            'text tie, as in a run like "=====", it may give other ids than training'
+        ]
+    if wrong := [text for text, (new, old) in ids.items() if new != old]:
         return [
             f"tokenizer.json cannot copy this {config.tokenizer_type}: it gives other ids than training for "
-            f"{len(wrong)} of {len(ids)} sample texts, such as {min(wrong, key=len)!r}. For the same ids, use {way}"
+            f"{len(wrong)} of {len(ids)} sample texts, such as {min(wrong, key=len)!r}"
         ]
-    ties = (
-        "tokenizer.json sums a unigram model's scores in 64 bits, and SentencePiece in 32. Where two cuts of a text "
-        f'tie, as in a run like "=====", it may choose the other one. For the same ids there too, use {way}'
-    )
-    return [ties] if scored else []
+    return []

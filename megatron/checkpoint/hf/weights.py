@@ -62,9 +62,7 @@ def open_hf(folder: Path, hub_name: str | None = None) -> Source:
         raise UserError(f"{folder / CONFIG} lacks the setting {error}.") from None
     except (TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise UserError(f"{folder / CONFIG} has a setting of the wrong type ({error}).") from None
-    if not (folder / "tokenizer.json").is_file() and (pieces := folder / "tokenizer.model").is_file():
-        flags |= {"tokenizer_type": "Llama2Tokenizer", "tokenizer_model": str(pieces)}
-    elif (folder / "tokenizer.json").is_file() or (folder / "merges.txt").is_file():
+    if any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt", "tokenizer.model")):
         flags |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(folder)}
 
     def index() -> Tensors:
@@ -107,8 +105,9 @@ def _tensor_names(folder: Path, hub_name: str | None) -> list[str]:
 
 def write_hf(source: Source, folder: Path, dtype: torch.dtype | None, config: Settings) -> None:
     """Writes config.json and the weights, holding one tensor at a time."""
-    held, (model, moe) = source.tensors["weight"], model_of(config)
-    family, dtype = FAMILIES[config["model_type"]], dtype or held[source.spec.embedding.words.name].dtype
+    dtype = dtype or source.tensors["weight"][source.spec.embedding.words.name].dtype
+    family, (model, moe) = FAMILIES[config["model_type"]], model_of(config)
+    held = source.refusing_non_finite(dtype).tensors["weight"]
     source.check_shapes()
     shift = source.model.apply_layernorm_1p - model.apply_layernorm_1p
 

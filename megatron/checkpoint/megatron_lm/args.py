@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
+from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from megatron.checkpoint.pickles import Inert
 from megatron.checkpoint.pieces import Stored
-from megatron.checkpoint.source import Source, Tensors, with_tuples
+from megatron.checkpoint.source import LACKING_LOSS, Source, Tensors, with_tuples
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.effects import affecting
 from megatron.config.flag import option
@@ -28,6 +29,7 @@ SCHEDULE_NAMES = {
     "wd_incr_style": "weight_decay_incr_style",
     "wd_incr_steps": "train_samples",
 }
+BALANCING_LOSSES = get_args(get_type_hints(MoEConfig)["moe_router_load_balancing_type"])
 # Features that change the forward pass, most with no tensor to show for it, and the values that we compute.
 SUPPORTED: dict[str, tuple[Any, ...]] = {
     "position_embedding_type": ("learned_absolute", "rope", "yarn", "none"),
@@ -35,11 +37,15 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "moe_router_score_function": ("softmax", "sigmoid"),
     "softmax_type": ("vanilla", "off-by-one", "learnable"),
     "rope_type": ("rope", "yarn"),
+    "spec": (["local"], ("local",)),
     **dict.fromkeys(
         (
             "experimental_attention_variant",
             "qk_l2_norm",
             "use_mup",
+            "enable_mhc_connections",
+            "heterogeneous_layers_config_path",
+            "heterogeneous_layers_config_encoded_json",
             "mtp_use_repeated_layer",
             "mtp_hsm",
             "mtp_hybrid_override_pattern",
@@ -78,7 +84,12 @@ def megatron_source(path: Path, common: dict[str, Any], core: bool, index: Calla
         }
     counters = _counters(common.get("optimizer"), progress["iteration"]) if progress else {}
     flags = _flags(args, core, path)
-    return Source(path=path, format="megatron", flags=flags, index=index, progress=progress, counters=counters)
+    source = Source(path=path, format="megatron", flags=flags, index=index, progress=progress, counters=counters)
+    if LACKING_LOSS in flags:
+        source.notices.append(
+            f"{path} was balanced by {flags[LACKING_LOSS]}, which is left behind; the logits are the same"
+        )
+    return source
 
 
 def _flags(args: dict[str, Any], core: bool, path: Path) -> dict[str, Any]:
@@ -100,15 +111,33 @@ def _flags(args: dict[str, Any], core: bool, path: Path) -> dict[str, Any]:
     flags["no_bias_gelu_fusion"] = not args.get("bias_gelu_fusion", True)
     if args.get("use_rotary_position_embeddings"):
         flags["position_embedding_type"] = "rope"
-    if core:  # Megatron Core takes the flag and does nothing with it
-        flags["apply_residual_connection_post_layernorm"] = False
+    if core:  # Megatron Core takes these flags and does nothing with them
+        flags |= {"apply_residual_connection_post_layernorm": False, "openai_gelu": False}
     if flags.get("tokenizer_type") == "NullTokenizer" and "null_tokenizer_eod_id" not in args and "vocab_size" in flags:
         flags["vocab_size"] += 1  # before that flag, the end of document came after --vocab-size ids
-    if flags.get("moe_router_load_balancing_type") not in ("aux_loss", "seq_aux_loss", "none"):
-        flags.pop("moe_router_load_balancing_type", None)
-    if isinstance(flags.get("moe_aux_loss_coeff"), tuple):
-        del flags["moe_aux_loss_coeff"]
-    return flags
+    return flags | _balancing(args, path)
+
+
+def _balancing(args: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Returns the flags of the balancing loss. One that we cannot compute changes no logit, and is only recorded."""
+    kinds, weights = (
+        list(value) if isinstance(value, list | tuple) else [value]
+        for value in (args.get("moe_router_load_balancing_type") or "aux_loss", args.get("moe_aux_loss_coeff") or 0.0)
+    )
+    flags = {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.0}
+    if not args.get("num_experts"):
+        return flags
+    if routers := [kind for kind in kinds if kind not in (*BALANCING_LOSSES, "global_aux_loss")]:
+        raise UserError(
+            f"{path} was trained with --moe-router-load-balancing-type {routers[0]}, a router that megatron-domino "
+            "does not have."
+        )
+    active = [(kind, weight) for kind, weight in zip(kinds, cycle(weights)) if weight and kind != "none"]
+    if len(active) > 1 or any(kind not in BALANCING_LOSSES for kind, _ in active):
+        return flags | {LACKING_LOSS: " and ".join(f"{kind} at {weight}" for kind, weight in active)}
+    if active:
+        return dict(zip(flags, active[0]))
+    return flags | {"moe_router_load_balancing_type": kinds[0] if kinds[0] in BALANCING_LOSSES else "none"}
 
 
 def note_router_bias(source: Source, biases: Iterable[Stored]) -> None:

@@ -71,6 +71,9 @@ def check_exportable(source: Source) -> None:
         "--rotary-interleaved and YaRN": model.position_embedding_type == "yarn" and model.rotary_interleaved,
         "--apply-residual-connection-post-layernorm": model.apply_residual_connection_post_layernorm,
         "--openai-gelu with --disable-bias-linear": model.activation == "gelu_tanh" and not model.bias,
+        "--num-experts and the tanh GELU (--no-bias-gelu-fusion trains with the exact one)": (
+            moe.num_experts and model.activation == "gelu_tanh"
+        ),
         "--moe-shared-expert-intermediate-size and biases": shared and model.bias,
         "--moe-router-bias and --disable-bias-linear": moe.num_experts and moe.moe_router_bias and not model.bias,
         "--glu-linear-offset and --swiglu": model.swiglu and model.glu_linear_offset,
@@ -84,16 +87,6 @@ def check_exportable(source: Source) -> None:
                 f"{source.path} was trained with {name}, which Megatron Core does not compute, so it would be another "
                 "model there. Nothing is written."
             )
-    if moe.num_experts and model.activation == "gelu_tanh":
-        source.notices.append(
-            "warning: Megatron Core's experts lack the tanh GELU that this model was trained with. There they run only "
-            "with --no-bias-gelu-fusion, whose exact GELU gives slightly other logits."
-        )
-    if model.multi_latent_attention and model.qk_layernorm and not model.q_lora_rank:
-        source.notices.append(
-            "warning: without --q-lora-rank, Transformer Engine's latent attention has a norm before the queries' "
-            "matrix, which this model lacks. Only Megatron's local layers match it."
-        )
 
 
 def _foreign(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
@@ -126,7 +119,7 @@ def _lost(model: ModelConfig, moe: MoEConfig) -> list[str]:
 
 def write_torch_dist(source: Source, folder: Path, dtype: torch.dtype | None, tokenizer: TokenizerConfig) -> None:
     """`folder` is the iteration's own. Without a `dtype` the weights stay as they are stored."""
-    weights, described = source.tensors["weight"], source.spec.weights
+    weights, described = source.refusing_non_finite(dtype).tensors["weight"], source.spec.weights
     unused = set(weights)
     tensors: dict[str, dict[Shape, Stored]] = defaultdict(dict)
     extra_states = []
@@ -166,6 +159,8 @@ def loading_flags(source: Source, tokenizer: TokenizerConfig) -> list[str]:
                 words += [flag.option] if flag.type is bool else [flag.option, text]
     if source.moe.num_experts and source.model.bias:  # or Megatron refuses experts with biases
         words += ["--expert-tensor-parallel-size", "1"]
+    if source.model.multi_latent_attention and source.model.qk_layernorm and not source.model.q_lora_rank:
+        words += ["--transformer-impl", "local"]  # Transformer Engine's layers put one more norm before the queries
     return [*words, "--no-load-optim", "--no-load-rng"] if source.progress else words
 
 

@@ -45,11 +45,27 @@ def from_sentencepiece(processor: Any) -> Any:
         model.pre_tokenizer = pre_tokenizers.Split(SPACE, "merged_with_next")
     elif symbols:  # each is always one token. As an added token it would get a space of its own.
         model.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated")
-    added = proto.normalizer_spec.add_dummy_prefix and not trainer.treat_whitespace_as_suffix
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=added)]
-    model.decoder = decoders.Sequence(steps)
+    model.decoder = _decoder(proto.normalizer_spec.add_dummy_prefix and not trainer.treat_whitespace_as_suffix)
     model.add_special_tokens([each.piece for each in proto.pieces if each.type in (kinds.CONTROL, kinds.UNKNOWN)])
     return model
+
+
+def as_llama(processor: Any, prefix_space: bool, legacy: bool) -> Any:
+    """Returns what `transformers`' LlamaTokenizer makes of a SentencePiece model. It treats a first space otherwise."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    model, scheme = from_sentencepiece(processor), "always" if legacy else "first"
+    model.normalizer = normalizers.Sequence([])
+    model.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme if prefix_space else "never", split=False)
+    model.decoder = _decoder(prefix_space)
+    pieces = ModelProto.FromString(processor.serialized_model_proto()).pieces
+    model.add_tokens([AddedToken(each.piece, normalized=False) for each in pieces if each.type == each.USER_DEFINED])
+    return model
+
+
+def _decoder(strips_space: bool) -> Any:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=strips_space)])
 
 
 def _normalizer(spec: Any, space_follows: bool) -> Any:
