@@ -3,7 +3,7 @@
 #
 #   examples/continue_from_hf.sh MODEL OUT --data-path corpus_text_document
 #
-# MODEL is a folder or a name on the Hub; it supplies the model's flags and the tokenizer. Run the same command
+# MODEL is a folder or hf://OWNER/NAME; it supplies the model's flags and the tokenizer. Run the same command
 # again after an interruption: once OUT/checkpoints holds a checkpoint, the run resumes from it.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/launch.sh"
