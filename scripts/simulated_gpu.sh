@@ -25,6 +25,8 @@ SIMGPU_FOLDER=$(mktemp -d -p /dev/shm)
 trap 'rm -rf "$SIMGPU_FOLDER"' EXIT
 # Each process imports PyTorch, which takes several times as long without bytecode.
 unset PYTHONDONTWRITEBYTECODE
+# Otherwise the arrays of each Triton launch are new pages, which the system must map and clear.
+export MALLOC_MMAP_THRESHOLD_=$((32 << 20)) MALLOC_TRIM_THRESHOLD_=$((256 << 20))
 export SIMGPU_FOLDER SIMGPU=${SIMGPU:-values} OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} GLOO_SOCKET_IFNAME=lo
 export PATH=$venv/bin:$PATH PYTHONPATH=$root/tests/simulated_gpu/site${PYTHONPATH:+:$PYTHONPATH}:$root
 [ "$SIMGPU" = shapes ] || export TRITON_INTERPRET=1

@@ -39,6 +39,8 @@ from tests.simulated_gpu import device
 CONTEXT.set_forkserver_preload(
     [
         "tests.gpu.harness",
+        "torch.fx.experimental.symbolic_shapes",
+        "triton.experimental.gluon",
         "megatron.trainer.session",
         "tests.simulated_gpu.operators",
         "tests.simulated_gpu.triton_launches",
@@ -91,7 +93,11 @@ class Gpus(contextlib.ExitStack):
 
     def train(self, world, flags, recipe=None, **order):
         """Runs the trainer with these flags, and returns the `Run`."""
-        return _train_with(lambda *call: self.run(world, *call, **order), flags, recipe)
+        run = _train_with(lambda *call: self.run(world, *call, **order), flags, recipe)
+        assert not any(counts["live_graphs"] > 0 for counts in run.counts), "a graph has outlived its job"
+        if run.replayed:
+            assert not any(counts["captured_pageable_copies"] for counts in run.counts), "a graph reads host memory"
+        return run
 
     def train_on_cpus(self, world, flags):
         if (world, flags) not in self._cpu_runs:

@@ -98,12 +98,21 @@ def unequal_sizes():
     dist.all_reduce(torch.ones(1 + dist.get_rank(), device="cuda"))
 
 
+def group_ends_before_its_graph():
+    x, graph, group = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph(), dist.new_group()
+    dist.all_reduce(x, group=group)
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        dist.all_reduce(x, group=group)
+    dist.destroy_process_group(group)
+
+
 @pytest.mark.parametrize(
     ("world", "case", "words"),
     [
         (1, read_in_a_capture, "the host waits for a capturing stream"),
         (1, unjoined_stream, "a capture has unjoined work"),
         (2, unequal_sizes, "is in all-reduce of"),
+        (2, group_ends_before_its_graph, "a graph still holds a communicator"),
     ],
 )
 def test_an_illegal_call_fails(gpus, capfd, world, case, words):

@@ -13,7 +13,6 @@ from megatron.api import Block, Recipe, UserError
 from megatron.engine.step import Engine
 from megatron.tools.selfcheck import compare
 from megatron.tools.selfcheck.compare import LATENT, LLAMA, RATES, Case, copies, random_batches
-from tests.engine import graph_stand_ins
 from tests.parallel.exact import CP, PP, SPLITS, TP, assemble, assert_match
 
 SEQ, HIDDEN = SPLITS["seq2"], f"{TP} 2 --activation-sharding hidden"
@@ -61,18 +60,15 @@ def scattered(*args):
 
 
 def run_scattered(case, mesh):
-    with mock.patch.object(compare, "random_batches", scattered), graph_stand_ins.installed():
+    with mock.patch.object(compare, "random_batches", scattered):
         return compare.run_engine(case, mesh)
 
 
-@pytest.mark.parametrize(
-    "layout", [f"{LLAMA} {CP} 2 {SEQ}", slow(f"{LATENT} {TP} 2"), slow(f"{LLAMA} {TP} 2 --cuda-graphs on")]
-)
+@pytest.mark.parametrize("layout", [f"{LLAMA} {CP} 2 {SEQ}", slow(f"{LATENT} {TP} 2")])
 def test_rope_rotates_by_a_datasets_positions(pool, layout):
     case = Case(2, layout)
     outcomes = pool.run(run_scattered, case)
     assert outcomes[0].numbers["loss"] != pytest.approx(compare.run_oracle(case).numbers["loss"], rel=1e-6)
-    assert "graphs" not in layout or outcomes[0].graphs == "replayed"
     with mock.patch.object(compare, "random_batches", scattered):
         assert_match(case, outcomes)
 

@@ -27,7 +27,7 @@ LEFT_TO_NVIDIA = re.compile(r".*(Get(Last)?Error(String|Name)?|GetVersion)$")
 MATMULS = re.compile(r"cublas(LtMatmul$|.*[gG]em[mv])")
 NEED_NO_ANSWER = re.compile(
     r"__cuda(Un)?[rR]egister|cublas|nvml|cu(da)?FuncSet|cuCtxSet|cuDevicePrimaryCtxRetain|cuModuleUnload"
-    r"|cuTensorMapEncode|cudaStreamDestroy|cudaProfiler|ncclComm(Abort|Destroy|Finalize)"
+    r"|cuTensorMapEncode|cudaStreamDestroy|cudaProfiler|ncclCommFinalize"
 )
 
 

@@ -4,6 +4,9 @@ Every array has one dim more than its block, in front. That has an entry for eac
 have the same value. So the interpreter's elementwise operations work as they are.
 """
 
+from functools import cache
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 from triton.runtime import interpreter
@@ -17,6 +20,25 @@ FLOATS = {
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
 }
+_scalar_array_type = cache(interpreter._get_np_dtype)
+
+
+def array_type(dtype):
+    """This is the interpreter's `_get_np_dtype`, which builds its table anew at each call."""
+    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _scalar_array_type(dtype.scalar)
+
+
+@cache
+def all_memory(dtype):
+    """Returns the whole address space as an array. It leaves out the first entry, since NumPy refuses address 0."""
+    layout = {"data": (dtype.itemsize, False), "shape": (2**48 // dtype.itemsize,), "typestr": dtype.str, "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=layout))
+
+
+def entries_at(addresses, dtype):
+    if np.bitwise_or.reduce(addresses) % dtype.itemsize:
+        raise ValueError("misaligned address")
+    return addresses.view(np.int64) // dtype.itemsize - 1
 
 
 def convert(handle, dtype):
@@ -26,7 +48,7 @@ def convert(handle, dtype):
     if target.itemsize == 1:
         values = values.float().clamp(-torch.finfo(target).max, torch.finfo(target).max)
     bits = values.to(target).view(getattr(torch, f"int{8 * target.itemsize}")).numpy()
-    return TensorHandle(bits.view(interpreter._get_np_dtype(dtype)), dtype)
+    return TensorHandle(bits.view(array_type(dtype)), dtype)
 
 
 def spread(handles, programs=1):
@@ -47,15 +69,29 @@ class ArrayBuilder(interpreter.InterpreterBuilder):
     def create_get_program_id(self, axis):
         return TensorHandle(self.programs[axis], self.get_int32_ty())
 
+    def create_addptr(self, pointers, offsets):
+        width = array_type(pointers.get_element_ty()).itemsize
+        return TensorHandle(
+            pointers.data + np.multiply(offsets.data, width, dtype=np.int64).view(np.uint64), pointers.dtype
+        )
+
     def create_masked_load(self, pointers, mask, other, *hints):
-        if other is None:  # a GPU leaves such entries undefined, so here all their bits are set, which is NaN
-            dtype = interpreter._get_np_dtype(pointers.get_element_ty())
-            bits = np.full(pointers.data.shape, -1, f"i{dtype.itemsize}")
-            other = TensorHandle(bits.view(dtype), pointers.get_element_ty())
-        return super().create_masked_load(*spread([pointers, mask, other]), *hints)
+        """Without `other`, a GPU leaves the masked entries undefined. Here all their bits are set, which is NaN."""
+        element = pointers.get_element_ty()
+        dtype = array_type(element)
+        pointers, mask = spread([pointers, mask], 1 if other is None else len(other.data))
+        values = np.empty(pointers.data.shape, dtype)
+        if other is None:
+            values.view(np.uint8).fill(255)
+        else:
+            values[...] = other.data
+        values[mask.data] = all_memory(dtype)[entries_at(pointers.data[mask.data], dtype)]
+        return TensorHandle(values, element)
 
     def create_masked_store(self, pointers, value, mask, *hints):
-        super().create_masked_store(*spread([pointers, value, mask]), *hints)
+        dtype = array_type(pointers.get_element_ty())
+        pointers, value, mask = (each.data for each in spread([pointers, value, mask]))
+        all_memory(dtype)[entries_at(pointers[mask], dtype)] = value[mask].view(dtype)
 
     def create_atomic_rmw(self, operation, pointers, value, mask, *ordering):
         return super().create_atomic_rmw(operation, *spread([pointers, value, mask], self.programs.shape[1]), *ordering)
@@ -91,7 +127,10 @@ class ArrayBuilder(interpreter.InterpreterBuilder):
         return self.create_reshape(x, [], False)
 
     def create_broadcast(self, x, shape):
-        return TensorHandle(np.broadcast_to(x.data, (len(x.data), *shape)), x.dtype)
+        """This is `np.broadcast_to`, in a fifth of its time."""
+        data = np.ascontiguousarray(x.data)
+        strides = [0 if size == 1 else stride for size, stride in zip(data.shape, data.strides)]
+        return TensorHandle(np.ndarray((len(data), *shape), data.dtype, data, 0, strides), x.dtype)
 
     def create_reshape(self, x, shape, may_reorder):
         return TensorHandle(x.data.reshape(len(x.data), *shape), x.dtype)

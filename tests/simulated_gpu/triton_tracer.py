@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from tests.simulated_gpu.triton_arrays import ArrayBuilder
+from tests.simulated_gpu.triton_arrays import ArrayBuilder, array_type
 
 MOST_PROGRAMS = 256  # that run at once
 # These depend on more than their arguments, so they are never computed while tracing.
@@ -191,6 +191,8 @@ def install():
     interpreter.interpreter_builder = interpreter.interpreter_semantic.builder = tracer
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter.InterpretedFunction.__call__ = lambda function, *args, **options: function.rewrite()(*args, **options)
+    TensorHandle.__post_init__ = lambda handle: None  # it checks the interpreter's own work, at every operation
+    interpreter._get_np_dtype = array_type
     tl.reduce = tl.core.reduce = reduce
     tl.associative_scan = tl.core.associative_scan = scan
     tl.tensor.__bool__ = truth

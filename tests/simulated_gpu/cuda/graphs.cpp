@@ -4,6 +4,12 @@
 #include "streams.h"
 
 static thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
+static auto& executables = *new std::set<Graph*>;
+
+bool some_graph_holds(NodePtr* chain) {
+  Guard guard(lock);
+  return std::any_of(executables.begin(), executables.end(), [&](Graph* graph) { return graph->chains.count(chain); });
+}
 
 // A call that may synchronise is refused in a thread that captures, and in the global mode in all threads.
 cudaError_t refuse_during_capture(const char* call) {
@@ -107,6 +113,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
   Guard guard(lock);
   count("live_graphs");
   *executable = (cudaGraphExec_t) new Graph(*(Graph*)graph);
+  executables.insert((Graph*)*executable);
   return cudaSuccess;
 }
 
@@ -117,7 +124,9 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  Guard guard(lock);
   count("live_graphs", -1);
+  executables.erase((Graph*)executable);
   return cudaGraphDestroy((cudaGraph_t)executable);
 }
 

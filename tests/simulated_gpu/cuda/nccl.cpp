@@ -92,6 +92,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   return ncclCommInitRank(comm, size, id, rank);
 }
 
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  if (!some_graph_holds(&comm->last)) return ncclSuccess;
+  fprintf(stderr, "simulated NCCL: a graph still holds a communicator that is being ended, so NCCL would hang\n");
+  abort();
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) { return ncclCommDestroy(comm); }
+
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *error = ncclSuccess; }
 
 ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) {

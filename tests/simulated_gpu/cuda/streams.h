@@ -58,4 +58,5 @@ cudaError_t fail(cudaError_t error, const std::string& why, Capture* spoiled = n
 
 // graphs.cpp
 cudaError_t capture_item(Stream* stream, Graph::Item item);
+bool some_graph_holds(NodePtr* chain);
 cudaError_t refuse_during_capture(const char* call);
