@@ -168,7 +168,11 @@ def fp8_weight_grads(config: Config) -> None:
     job.start_alone(1)  # a timing is shared among the ranks
 
     def seconds(add: AddProduct, *operands: Quantised) -> float:
-        return timed(lambda: [add(into, *operands) for _ in range(REPEATS)], DEVICE) / REPEATS
+        def repeat() -> None:
+            for _ in range(REPEATS):
+                add(into, *operands)
+
+        return timed(repeat, DEVICE) / REPEATS
 
     for tokens in (config.model.seq_length // 2, config.model.seq_length, 2 * config.model.seq_length):
         matrices = (torch.randn(tokens, width, device=DEVICE) for width in widths)
