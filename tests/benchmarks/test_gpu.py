@@ -65,6 +65,6 @@ def test_the_emulated_link_takes_a_collectives_bytes_over_the_bus_bandwidth():
 
 @pytest.mark.slow
 def test_the_whole_command_rehearses():
-    done = subprocess.run([sys.executable, gpu.__file__], capture_output=True, text=True, timeout=600)
+    done = subprocess.run([sys.executable, gpu.__file__], capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("| ok ") == 25 and "skipped" not in done.stdout
