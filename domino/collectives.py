@@ -11,18 +11,28 @@ summed over the group before they are used.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from domino.group import Group
-from domino.link import Link
+from domino.link import HALF, WHOLE, Booking, Link
 from domino.pending import Pending, TwoSteps
 from domino.private import entry
 from domino.scheduler import Step
 
 _Launcher = Callable[[Tensor], Pending]
+
+
+class Timing(NamedTuple):
+    """What the model clock knows of a collective."""
+
+    duration: float = WHOLE
+    scatters_in: Literal["forward", "backward"] | None = None
+
+
+_USUAL = Timing()
 
 
 def all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Step[Tensor]:
@@ -52,14 +62,22 @@ def donate_gradient(result: Tensor) -> bool:
 def all_gather(x: Tensor, group: Group, sizes: Sequence[int] | None = None, dim: int = 0) -> Step[Tensor]:
     """Every rank's `x`, joined along `dim`: 0, or 1 for matrices. `sizes` are their lengths there, if they differ."""
     return overlapped(
-        x, group, lambda t: group.all_gather(t, sizes, dim), lambda g: group.reduce_scatter(g, sizes, dim)
+        x,
+        group,
+        lambda t: group.all_gather(t, sizes, dim),
+        lambda g: group.reduce_scatter(g, sizes, dim),
+        timing=Timing(HALF, "backward"),
     )
 
 
 def reduce_scatter(x: Tensor, group: Group, sizes: Sequence[int] | None = None, dim: int = 0) -> Step[Tensor]:
     """This rank's part, along `dim`, of the sum of `x` over the group."""
     return overlapped(
-        x, group, lambda t: group.reduce_scatter(t, sizes, dim), lambda g: group.all_gather(g, sizes, dim)
+        x,
+        group,
+        lambda t: group.reduce_scatter(t, sizes, dim),
+        lambda g: group.all_gather(g, sizes, dim),
+        timing=Timing(HALF, "forward"),
     )
 
 
@@ -73,16 +91,32 @@ def all_to_all(x: Tensor, group: Group, send: Sequence[int], receive: Sequence[i
 class _Flight:
     """Links the two nodes of one collective."""
 
-    __slots__ = ("back", "back_in_place", "link", "pending", "place", "there")
+    __slots__ = ("back", "back_in_place", "booking", "link", "pending", "place", "there", "timing")
 
-    def __init__(self, link: Link, there: _Launcher, back: _Launcher, back_in_place: _Launcher | None) -> None:
+    def __init__(
+        self, link: Link, there: _Launcher, back: _Launcher, back_in_place: _Launcher | None, timing: Timing
+    ) -> None:
         self.link, self.place, self.there, self.back, self.back_in_place = link, link.place, there, back, back_in_place
         self.pending: Pending | None = None
+        self.timing, self.booking = timing, Booking()
+
+    def launch(self, pending: Pending) -> None:
+        two_steps = isinstance(pending, TwoSteps)
+        if two_steps:
+            self.timing = Timing(HALF)
+        scatters = self.timing.scatters_in == ("backward" if self.link.backward else "forward")
+        self.pending, self.booking = pending, self.link.book(self.timing.duration, two_steps or scatters)
+
+    def resume(self) -> None:
+        """Backward has come to wait for it. The forward pass of a pair may compute first."""
+        self.link.resume(self.place)
+        if self.link.partner is not None:
+            self.link.partner.offer_turn(self.booking)
 
     def relay(self) -> None:
         assert self.pending is not None
         self.link.deferred.run_due()
-        self.pending = self.pending.advance()
+        self.launch(self.pending.advance())
 
     def land(self) -> Tensor:
         assert self.pending is not None
@@ -92,12 +126,18 @@ class _Flight:
 
 
 def overlapped(
-    x: Tensor, group: Group, there: _Launcher, back: _Launcher, back_in_place: _Launcher | None = None
+    x: Tensor,
+    group: Group,
+    there: _Launcher,
+    back: _Launcher,
+    back_in_place: _Launcher | None = None,
+    *,
+    timing: Timing = _USUAL,
 ) -> Step[Tensor]:
     """A linear operation on the group, which `there` launches, and whose transpose `back` launches."""
     if group.size == 1:
         return x
-    flight = _Flight(group.link, there, back, back_in_place)
+    flight = _Flight(group.link, there, back, back_in_place, timing)
     # The token is on x's device: autograd keeps its order only among the nodes of one device.
     token = _start(x, flight)
     del x
@@ -112,14 +152,13 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, flight: _Flight) -> Tensor:
         ctx.flight = flight
-        flight.pending = flight.there(x.detach())
+        flight.launch(flight.there(x.detach()))
         return x.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        flight = ctx.flight
-        flight.link.resume(flight.place)
-        return flight.land(), None
+        ctx.flight.resume()
+        return ctx.flight.land(), None
 
 
 class _Relay(torch.autograd.Function):
@@ -131,9 +170,8 @@ class _Relay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: Tensor) -> tuple[Tensor, None]:
-        flight = ctx.flight
-        flight.link.resume(flight.place)
-        flight.relay()
+        ctx.flight.resume()
+        ctx.flight.relay()
         return token, None
 
 
@@ -147,7 +185,7 @@ class _Finish(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         flight = ctx.flight
         flight.link.resume(flight.place)
-        flight.pending = flight.back(grad)
+        flight.launch(flight.back(grad))
         return grad.new_empty(0), None
 
 

@@ -2,18 +2,19 @@
 
 A replay launches the recorded kernels on the recorded addresses, and runs no Python. So the work must not read the
 device or seed a generator, must wait for every collective that it starts, and must take whatever changes between
-replays from tensors that stay where they are. The graphs of one recorder share their memory: they run one at a time,
-and none may leave a result in memory that it allocated.
+replays from tensors that stay where they are. The graphs of one recorder share their memory, and run one at a time.
+A graph may leave a tensor to a later one only by way of `survivors` (domino/graph_memory.py).
 """
 
 import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from domino import private
+from domino.graph_memory import Survivors
 from domino.link import Link, Tape
 
 
@@ -21,7 +22,10 @@ class Recorder:
     def __init__(self, link: Link, device: torch.device) -> None:
         self._link, self._device = link, device
         self._graphs: dict[Hashable, tuple[Any, Tape]] = {}
+        self._unused: list[Any] = []
         self._pool: Any = None
+        self.survivors = Survivors(device)
+        self._on_stream = False
         # Its own, since releasing a graph frees cuBLAS's workspace for that stream under any other graph that uses it.
         self._stream = torch.cuda.Stream(device)
 
@@ -31,17 +35,36 @@ class Recorder:
     @contextmanager
     def on_stream(self) -> Iterator[None]:
         """The stream of captures. Run the work on it once first: NCCL, cuBLAS and Triton set up at their first use."""
+        if self._on_stream:
+            yield
+            return
         gc.collect()  # a leftover autograd node would tie its parameter to the stream that made it
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()  # what the allocator keeps for one stream or pool, no other can use
-        with torch.cuda.stream(self._stream):
-            yield
-        torch.cuda.synchronize(self._device)
+        self._on_stream = True
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._on_stream = False
+            torch.cuda.synchronize(self._device)
 
-    def capture(self, name: Hashable, work: Callable[[], object], *, timed: bool) -> None:
-        """Records `work` without running it. A `timed` graph measures its waits, at a few microseconds each."""
+    def capture(
+        self, name: Hashable, work: Callable[[], object], *, timed: bool, generators: Sequence[torch.Generator] = ()
+    ) -> None:
+        """Records `work` without running it. A `timed` graph measures its waits, at a few microseconds each.
+
+        The work may draw from these `generators`. Without a name, only its effects on the host are wanted.
+        """
+        graph = torch.cuda.CUDAGraph(keep_graph=True) if name is None else torch.cuda.CUDAGraph()
+        for generator in generators:
+            private.register_generator(graph, generator)
         with self.on_stream(), self._link.taping(timed) as tape:
-            self._graphs[name] = self._record(work), tape
+            self._record(graph, work)
+        if name is None:
+            self._unused.append(graph)  # resetting it now would free cuBLAS's workspace under the others
+        else:
+            self._graphs[name] = graph, tape
 
     def replay(self, name: Hashable, stands_for: int = 1) -> None:
         """Its waits count `stands_for` times: a graph's events keep the times of its last replay only."""
@@ -52,14 +75,19 @@ class Recorder:
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self._device)[0]
 
-    def release(self) -> None:
-        for graph, _ in self._graphs.values():
+    def release(self, *, keep_survivors: bool = False) -> None:
+        for graph in (*(graph for graph, _ in self._graphs.values()), *self._unused):
             graph.reset()
         self._graphs.clear()
+        self._unused.clear()
         self._pool = None
+        if keep_survivors:
+            self.survivors.forget_addresses()
+        else:
+            self.survivors.release()
 
-    def _record(self, work: Callable[[], object]) -> Any:
-        graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
+    def _record(self, graph: Any, work: Callable[[], object]) -> None:
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
         # In the default mode, a CUDA call of any other thread, such as the data loader's, would spoil the capture.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
@@ -70,7 +98,6 @@ class Recorder:
                 graph.reset()
             raise
         self._end(graph)
-        return graph
 
     def _end(self, graph: Any) -> None:
         try:

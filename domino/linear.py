@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from domino.link import Link
+from domino.link import HALF, Link
 from domino.pending import Pending
 from domino.private import entry
 
@@ -93,6 +93,8 @@ class _Linears(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, anchor: Tensor | None, plan: tuple[Any, ...]) -> tuple[Tensor, ...]:
         (_, before, shard, gather), layers, link, matmuls, recorded = plan
         ctx.plan = before, gather, layers, link, matmuls, link.place if link else None
+        if link is not None:
+            link.clock += 1
         x = tensor if before is None else before(tensor)
         x, ctx.stored = matmuls.prepare_input(x, recorded and before is None and shard is None)
         if ctx.stored is None:
@@ -105,7 +107,12 @@ class _Linears(torch.autograd.Function):
         x, ctx.stored = ctx.stored or ctx.saved_tensors[0], None
         if link is not None:
             link.resume(place)
+            if link.partner is not None:
+                link.partner.offer_turn()
         gathering = None if gather is None else gather(x)
+        if link is not None:
+            arrival = 0 if gather is None else link.book(HALF).arrival
+            link.clock += 1
 
         prepared = [matmuls.prepare_grad(grad) for grad in grads]
         x_grad = matmuls.input_grad(prepared[0], layers[0].used()[0])
@@ -117,12 +124,13 @@ class _Linears(torch.autograd.Function):
             x, x_grad = _redo(before, x if gathering is None else gathering.wait(), x_grad)
             gathering = None
 
-        add = partial(_add_grads, matmuls, layers, grads, prepared, gathering or x)
+        add = partial(_add_grads, link, matmuls, layers, grads, prepared, gathering or x)
         if link is None:
             add()
-        else:
-            # A second gather queues behind another slice's collective, so it is given one more turn.
-            link.deferred.add(add, patience=0 if gathering is None else 1)
+            return x_grad, None, None
+        if gathering is not None:  # it queues behind another slice's collective, so it is given one more turn
+            link.deferred.add(gathering.wait, patience=1, arrival=arrival)
+        link.deferred.add(add, unit=place[1], holds_tensors=True)
         return x_grad, None, None
 
 
@@ -140,8 +148,15 @@ def _redo(before: Callable[[Tensor], Tensor], tensor: Tensor, grad: Tensor) -> t
 
 
 def _add_grads(
-    matmuls: Matmuls, layers: Sequence[Affine], grads: Sequence[Tensor], prepared: Sequence[Any], x: Any
+    link: Link | None,
+    matmuls: Matmuls,
+    layers: Sequence[Affine],
+    grads: Sequence[Tensor],
+    prepared: Sequence[Any],
+    x: Any,
 ) -> None:
+    if link is not None:
+        link.clock += 1
     if isinstance(x, Pending):
         x = x.wait()
     for (weight, bias, rows), grad, ready in zip(layers, grads, prepared):

@@ -4,14 +4,26 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
 from domino.deferred import Deferred
 
+if TYPE_CHECKING:
+    from domino.pairs import Partner
+
 Event = Literal["launch", "wait", "done", "turn"]
 Place = tuple[int | None, str]  # a slice, and the part of the model that it is in
+# How long a collective takes on the model clock, in matmuls: an all-reduce or all-to-all, and a gather or scatter.
+WHOLE, HALF = 2, 1
+
+
+class Booking(NamedTuple):
+    """A layer's collective on the model clock."""
+
+    arrival: float = 0
+    relaunches: bool = False  # no matmul lies between its wait and the next launch, as after a scatter
 
 
 class Launch(NamedTuple):
@@ -25,6 +37,7 @@ class Launch(NamedTuple):
     slice: int | None  # whose turn it was; None outside the scheduler
     unit: str  # the part of the model that the slice was in
     backward: bool
+    paired_forward: bool = False  # it belongs to the forward pass of a pair
 
 
 @dataclass
@@ -54,7 +67,11 @@ class Link:
         self.place: Place = (None, "")
         self.backward = False
         self.held: list[Callable[[], None]] = []  # launches that are put off, but keep their place in the order
-        self._units: dict[int | None, str] = {}
+        self.units: dict[int | None, str] = {}  # where each slice is in forward
+        self.partner: Partner[Any] | None = None  # while a pair runs
+        # A model clock, which counts in matmuls and is the same on all ranks of a group. Pairs take turns by it.
+        self.clock = 0.0
+        self.booked = Booking()  # the latest
         self._host_seconds = 0.0
         self._stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event, int]] = []
         self._tape: Tape | None = None
@@ -67,27 +84,39 @@ class Link:
     def unit(self) -> str:
         return self.place[1]
 
+    @property
+    def paired_forward(self) -> bool:
+        """Whether the forward pass of a pair computes now. It may also run weight gradients that backward deferred."""
+        return self.partner is not None and self.partner.running and not self.backward
+
+    def book(self, duration: float, relaunches: bool = False) -> Booking:
+        """Queues a layer's collective on the model clock."""
+        self.booked = Booking(max(self.booked.arrival, self.clock) + duration, relaunches)
+        return self.booked
+
     def turn(self, index: int | None) -> None:
         """In forward, this slice goes on where it yielded."""
-        self.resume((index, self._units.get(index, "")), backward=False)
+        self.resume((index, self.units.get(index, "")), backward=False)
 
     def enter(self, unit: str) -> None:
         """Names the part of the model that the current slice has reached."""
         index = self.place[0]
-        self._units[index] = unit
+        self.units[index] = unit
         self.resume((index, unit), backward=False)
 
-    def resume(self, place: Place, *, backward: bool = True) -> None:
-        """An autograd node that was made at `place` runs."""
-        if place != self.place or backward != self.backward:
+    def resume(self, place: Place, *, backward: bool = True, changed: bool = False) -> None:
+        """An autograd node that was made at `place` runs. `changed` says that it is another micro-batch's."""
+        if changed or place != self.place or backward != self.backward:
             self.place, self.backward = place, backward
+            if self.partner is not None and not (self.partner.running and backward):
+                self.partner.note(place[1])
             if self.observers:
                 self._tell("turn", None)
 
     def record(self, kind: str, group: str, ranks: tuple[int, ...], size: int) -> Launch:
         if self.held:
             self.launch_held()
-        launch = Launch(self.launched, kind, group, ranks, size, *self.place, self.backward)
+        launch = Launch(self.launched, kind, group, ranks, size, *self.place, self.backward, self.paired_forward)
         self.launched += 1
         self.unfinished += 1
         if self.observers:
@@ -138,6 +167,7 @@ class Link:
             tape.launches, self._tape, self.waiting = self.launched - before[0], None, None
             self.launched, self.unfinished, self._host_seconds = before
             self.deferred.tasks.clear()
+            self.held.clear()
 
     def replayed(self, tape: Tape, stands_for: int) -> None:
         self.launched += tape.launches

@@ -1,7 +1,7 @@
 """PyTorch's private names, outside the attention kernels. When a release moves one, it is mended here."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 foreach_copy_, foreach_mul_, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
 fused_adamw_, fused_sgd_, scaled_mm = torch._fused_adamw_, torch._fused_sgd_, torch._scaled_mm
@@ -65,6 +66,40 @@ def with_timeout(options: Any, timeout: timedelta) -> Any:
 def nccl_version() -> tuple[int, int, int]:
     """Returns the version of the NCCL that is loaded, which may be newer than the one PyTorch was built with."""
     return _C._distributed_c10d.ProcessGroupNCCL.get_runtime_nccl_version()
+
+
+def register_generator(graph: Any, generator: torch.Generator) -> None:
+    """Lets a capture draw from a generator. From 2.14 on, a capture finds its generators by itself."""
+    if torch.__version__ < "2.14.0.dev0":
+        graph.register_generator_state(generator)
+
+
+def new_pool(device: torch.device) -> Any:
+    """Returns a pool of the allocator, as a CUDA graph has one. It keeps its memory until `release_pool`."""
+    pool = torch.cuda.graph_pool_handle()
+    _C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    _C._cuda_endAllocateToPool(device.index, pool)
+    return pool
+
+
+@contextmanager
+def allocating_in(pool: Any, device: torch.device) -> Iterator[None]:
+    """This thread's tensors come from the pool, also inside a capture that has another one."""
+    _C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    try:
+        yield
+    finally:
+        _C._cuda_endAllocateToPool(device.index, pool)
+        release_pool(pool, device)
+
+
+def release_pool(pool: Any, device: torch.device) -> None:
+    _C._cuda_releasePool(device.index, pool)
+
+
+def storages(tree: Any) -> list[torch.UntypedStorage]:
+    """Returns those of the tensors in nested tuples, lists and dicts."""
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def nccl_trace() -> bytes:

@@ -10,40 +10,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from domino.scheduler import Step
+from domino.link import Link
+from domino.scheduler import Step, run, together
 
 Segment = Callable[[Tensor, int], Step[Tensor]]
 """Takes a slice's activations and its index. Run twice, it must compute the same, dropout included."""
 
-Run = Callable[[Sequence[Step[Tensor]]], list[Tensor]]
 
-
-def recompute(segments: Sequence[Segment], xs: Sequence[Tensor], run: Run) -> list[Tensor]:
+def recompute(segments: Sequence[Segment], xs: Sequence[Tensor], link: Link, stagger: bool) -> Step[list[Tensor]]:
     """Passes each slice of `xs` through the segments. In forward, slices do not wait for each other between them."""
-    return list(_Recompute.apply(segments, run, *xs))
+    inputs: list[list[Tensor]] = [[] for _ in segments]
+
+    @torch.no_grad()  # for each of the generator's turns
+    def flow(x: Tensor, index: int) -> Step[Tensor]:
+        for segment, kept in zip(segments, inputs):
+            kept.append(x.detach())
+            x = yield from segment(x, index)
+        return x
+
+    outputs = yield from together([flow(x.detach(), index) for index, x in enumerate(xs)], link, stagger=stagger)
+    return list(_Rerun.apply(outputs, (segments, inputs, link, stagger), *xs))
 
 
-class _Recompute(torch.autograd.Function):
+class _Rerun(torch.autograd.Function):
+    """Joins the segments' outputs to their inputs in autograd's graph."""
+
     @staticmethod
-    def forward(ctx: Any, segments: Sequence[Segment], run: Run, *xs: Tensor) -> tuple[Tensor, ...]:
-        inputs: list[list[Tensor]] = [[] for _ in segments]
-
-        def flow(x: Tensor, index: int) -> Step[Tensor]:
-            for segment, kept in zip(segments, inputs):
-                kept.append(x.detach())
-                x = yield from segment(x, index)
-            return x
-
-        ctx.plan = segments, run, inputs
-        return tuple(run([flow(x, index) for index, x in enumerate(xs)]))
+    def forward(ctx: Any, outputs: list[Tensor], plan: tuple[Any, ...], *xs: Tensor) -> tuple[Tensor, ...]:
+        ctx.plan = plan
+        return tuple(x.detach() for x in outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        segments, run, inputs = ctx.plan
+        segments, inputs, link, stagger = ctx.plan
         for segment in reversed(segments):
             leaves = [x.requires_grad_() for x in inputs.pop()]
             with torch.enable_grad():
-                outputs = run([segment(x, index) for index, x in enumerate(leaves)])
+                outputs = run([segment(x, index) for index, x in enumerate(leaves)], link, stagger=stagger)
             torch.autograd.backward(outputs, grads)
             grads = tuple(x.grad for x in leaves)
             del outputs

@@ -28,12 +28,20 @@ def run(steps: Sequence[Step[T]], link: Link | None = None, *, stagger: bool = F
     rounds = together(steps, link, stagger=stagger)
     try:
         while True:
+            before = link and link.booked
             next(rounds)
+            if link is not None and link.partner is not None:  # this is a rerun, in the backward pass of a pair
+                link.partner.offer_turn(None if link.booked is before else link.booked)
     except StopIteration as stop:
         return stop.value
     finally:
         if link is not None:
             link.turn(None)
+
+
+def finish(step: Step[T]) -> T:
+    """Runs a step to its end, with nothing between its turns."""
+    return run([step])[0]
 
 
 def together(steps: Sequence[Step[T]], link: Link | None = None, *, stagger: bool = False) -> Step[list[T]]:

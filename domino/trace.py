@@ -5,9 +5,10 @@
         train()
     Path("trace.json").write_text(json.dumps(trace.chrome()))  # for chrome://tracing or Perfetto
 
-Each slice has a lane in which it computes or waits, and one for its collectives. A collective is drawn from its
-launch to the end of the wait for it; its data may have arrived earlier. On a GPU the host runs far ahead of the
-kernels, so times come from events on the compute stream, and a wait is as long as that stream stalled.
+Each slice has a lane in which it computes or waits, and one for its collectives. The forward pass of a pair has lanes
+of its own, beside those of the backward pass that it runs under. A collective is drawn from its launch to the end of
+the wait for it; its data may have arrived earlier. On a GPU the host runs far ahead of the kernels, so times come from
+events on the compute stream, and a wait is as long as that stream stalled.
 """
 
 import time
@@ -31,6 +32,7 @@ class Span:
     start: float
     stop: float
     launch: Launch | None = None
+    paired_forward: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class _Mark:
     slice: int | None
     unit: str
     backward: bool
+    paired_forward: bool
     stamp: Any  # seconds, or a CUDA event
 
 
@@ -59,7 +62,7 @@ class Trace:
             stamp: Any = torch.cuda.Event(enable_timing=True) if on_gpu else time.perf_counter()
             if on_gpu:
                 stamp.record(torch.cuda.current_stream(self.device))
-            marks.append(_Mark(event, launch, *self.link.place, self.link.backward, stamp))
+            marks.append(_Mark(event, launch, *self.link.place, self.link.backward, self.link.paired_forward, stamp))
 
         now = time.perf_counter()
         origin = self._origin = now if self._origin is None else self._origin
@@ -78,17 +81,19 @@ class Trace:
 
     def chrome(self) -> dict[str, Any]:
         """The spans in Chrome's trace format. Spans that overlap go into separate lanes, as the format demands."""
-        lanes: dict[tuple[int, float, int], list[Span]] = {}
+        lanes: dict[tuple[int, bool, float, int], list[Span]] = {}
         for span in sorted(self.spans, key=lambda span: span.start):
             section = {"step": 0, "in flight": 2}.get(span.kind, 1)
-            key = section, float("inf") if span.slice is None else span.slice, 0
+            key = section, span.paired_forward, float("inf") if span.slice is None else span.slice, 0
             while key in lanes and lanes[key][-1].stop > span.start:
-                key = key[0], key[1], key[2] + 1
+                key = *key[:3], key[3] + 1
             lanes.setdefault(key, []).append(span)
 
         events: list[dict[str, Any]] = []
-        for number, ((section, _, _), spans) in enumerate(sorted(lanes.items())):
+        for number, ((section, paired, _, _), spans) in enumerate(sorted(lanes.items())):
             owner = "whole batch" if spans[0].slice is None else f"slice {spans[0].slice}"
+            if paired:
+                owner = f"paired forward, {owner}"
             lane = {"pid": 0, "tid": number}
             title = ("steps", f"{owner} computes", f"{owner} sends")[section]
             events.append({"ph": "M", "name": "thread_name", "args": {"name": title}, **lane})
@@ -111,10 +116,13 @@ def _spans(name: str, marks: list[_Mark], times: list[float]) -> list[Span]:
             continue
         if launch and mark.event == "done":
             what = f"{launch.kind} on {launch.group}"
-            spans.append(Span("waiting", f"wait for {what}", opened.slice, since, now, launch))
-            spans.append(Span("in flight", what, launch.slice, launched.pop(launch.number, times[0]), now, launch))
+            spans.append(Span("waiting", f"wait for {what}", opened.slice, since, now, launch, opened.paired_forward))
+            began = launched.pop(launch.number, times[0])
+            spans.append(Span("in flight", what, launch.slice, began, now, launch, launch.paired_forward))
         else:
             kind: Any = "other" if opened.slice is None else "backward" if opened.backward else "forward"
-            spans.append(Span(kind, f"{opened.unit} {kind}".strip(), opened.slice, since, now))
+            spans.append(
+                Span(kind, f"{opened.unit} {kind}".strip(), opened.slice, since, now, None, opened.paired_forward)
+            )
         opened, since = mark, now
     return spans

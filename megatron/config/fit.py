@@ -62,6 +62,17 @@ def other_problems(config: Config) -> Iterator[str]:
             )
     if config.run.full_validation and config.data.mock_data:
         yield "--full-validation reads its data to the end, and --mock-data has none; give --valid-data-path."
+    if parallel.pipeline_schedule == "zero-bubble" and parallel.pipeline_model_parallel_size > 1:
+        if parallel.zero_stage > 1:
+            yield (
+                "--pipeline-schedule zero-bubble adds to a layer's gradients after its backward, and ZeRO "
+                f"{parallel.zero_stage} has sent them off by then; use --zero-stage 1, or --pipeline-schedule 1f1b."
+            )
+        if stages.Stages.of(config).chunks > 1:
+            yield (
+                "--pipeline-schedule zero-bubble takes one stage on each rank, and this pipeline is interleaved; drop "
+                "the virtual stages, or use --pipeline-schedule 1f1b."
+            )
     if parallel.attention_weight_sharding == "ep" and config.moe.num_experts is None:
         yield "--attention-weight-sharding ep needs experts (--num-experts); without them use fsdp."
     if parallel.weight_split_count > config.model.hidden_size:

@@ -76,7 +76,7 @@ def _layout(config: Config) -> list[Case]:
     return [
         (parallel.tensor_model_parallel_size == 1, "TP is 1", [sharding]),
         (parallel.activation_sharding == "none", "no activation sharding", ["keep_gathered_activations"]),
-        (parallel.pipeline_model_parallel_size == 1, "no pipeline", [*ENDS, *ACCOUNTS]),
+        (parallel.pipeline_model_parallel_size == 1, "no pipeline", [*ENDS, *ACCOUNTS, "pipeline_schedule"]),
         *((getattr(parallel, end), f"{option(end)} is given", [name]) for end, name in zip(ENDS, ACCOUNTS)),
         (config.moe.num_experts is None, "no experts", ["expert_tensor_parallel_size"]),
         (parallel.zero_stage == 0, "no ZeRO", ["fsdp_size"]),

@@ -60,6 +60,13 @@ class ParallelConfig:
         "--deterministic-mode, batch, or seq at micro-batch 1.",
     )
     input_split_count: int = flag(2, "Slices of each micro-batch. Sizes need not divide.", least=1, most=256)
+    pair_micro_batches: Literal["auto", "on", "off"] = flag(
+        "auto",
+        "Run one micro-batch's forward under another's backward. auto: timed wherever the split is, and else off.",
+    )
+    pipeline_schedule: Literal["1f1b", "zero-bubble"] = flag(
+        "1f1b", "zero-bubble sends each input gradient on at once, and keeps weight gradients for the gaps."
+    )
     weight_split_count: int = flag(
         1, "Column chunks of each row-parallel weight, each with its own collective.", least=1, most=256
     )
@@ -75,7 +82,7 @@ class ParallelConfig:
     nccl_communicator_config_path: str | None = flag(None, "YAML file of NCCL options per group.")
     high_priority_stream_groups: tuple[str, ...] = flag(
         (),
-        "Groups whose NCCL streams get high priority. Default: tp and cp under CUDA graphs, if no file sets options.",
+        "Groups whose NCCL streams get high priority. Default: tp, cp, ep under CUDA graphs, if no file sets options.",
     )
 
     def problems(self) -> list[str]:

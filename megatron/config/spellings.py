@@ -43,6 +43,7 @@ class Spellings:
     cuda_graph_impl: Literal["none", "local", "transformer_engine", "full_iteration"] | None = flag(
         None, "none is --cuda-graphs off, and the others are --cuda-graphs on."
     )
+    overlap_moe_expert_parallel_comm: bool = flag(False, "--pair-micro-batches on.")
     use_rotary_position_embeddings: bool = flag(False, "--position-embedding-type rope.")
     no_position_embedding: bool = flag(False, "No learned positions. Goes with --position-embedding-type rope or none.")
     no_pad_vocab_size: bool = flag(False, "--make-vocab-size-divisible-by 1.", aliases=("--disable-pad-vocab-size",))
@@ -72,6 +73,7 @@ class Spellings:
             "checkpoint_activations": {"recompute_granularity": "full"},
             "enable_cuda_graph": {"cuda_graphs": "on"},
             "cuda_graph_impl": {"cuda_graphs": "off" if no_graphs else "on"},
+            "overlap_moe_expert_parallel_comm": {"pair_micro_batches": "on"},
             "use_rotary_position_embeddings": {"position_embedding_type": "rope"},
             "no_pad_vocab_size": {"make_vocab_size_divisible_by": 1},
             "num_key_value_heads": {"group_query_attention": True, "num_query_groups": self.num_key_value_heads},

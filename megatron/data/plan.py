@@ -194,7 +194,9 @@ class Plan:
         can_continue = not lasting and self.sampler == "single"
         if continuing and can_continue:
             repeats = self._repeats(saved, allow_change)
-            return self._continued(saved, consumed, surplus), repeats or f"Each dataset goes on where it stood: {cause}."
+            return self._continued(
+                saved, consumed, surplus
+            ), repeats or f"Each dataset goes on where it stood: {cause}."
         if allow_change:
             return self, f"The sample order has changed, so samples may be repeated or skipped: {cause}."
         ways = "Restore the flags, or pass"

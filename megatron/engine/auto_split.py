@@ -1,4 +1,4 @@
-"""`--input-split-dim auto`: the fastest split for this job, on this hardware."""
+"""`--input-split-dim auto` and `--pair-micro-batches auto`: the fastest way to hide this job's traffic, here."""
 
 import json
 import platform
@@ -16,7 +16,16 @@ from megatron.config import Config
 from megatron.config.fit import USABLE
 from megatron.config.layout import Layout
 from megatron.engine.step import Engine
-from megatron.engine.trials import FEWEST_ROUNDS, MOST_ROUNDS, Setting, Trials, candidates, device_name
+from megatron.engine.trials import (
+    FEWEST_ROUNDS,
+    MOST_ROUNDS,
+    Setting,
+    Trials,
+    can_pair,
+    candidates,
+    device_name,
+    with_pairs,
+)
 from megatron.parallel.host_group import from_all_ranks
 from megatron.parallel.mesh import Mesh
 from megatron.planner.memory import memory
@@ -24,6 +33,7 @@ from megatron.planner.rank import RankPlan
 from megatron.spec.schedule import Overlap
 
 AUTO_SECONDS = 20.0  # spent on rounds, unless the fewest rounds take longer
+PAIRED_TRIAL = 4  # micro-batches for each pipeline rank, in a trial that includes pairs
 HOPELESS = 0.8  # `auto` stops timing a split that has less than this share of the leader's speed
 
 
@@ -55,24 +65,32 @@ def fitting(config: Config, mesh: Mesh, settings: Sequence[Setting]) -> list[Set
     if mesh.device.type != "cuda":
         return list(settings)
 
-    def peak(**split: Any) -> float:
-        return max(memory(rank).peak for rank in RankPlan.all_of(config.replace(**split), mesh.layout))
+    def peak(job: Config) -> float:
+        return max(memory(rank).peak for rank in RankPlan.all_of(job, mesh.layout))
+
+    def under(setting: Setting) -> Config:
+        pairing = "on" if setting.paired else config.parallel.pair_micro_batches
+        return config.replace(input_split_dim=setting.dim, input_split_count=setting.count, pair_micro_batches=pairing)
 
     smallest_gpu = -slowest(-torch.cuda.mem_get_info(mesh.device)[1], mesh.device)
-    room = max(USABLE * smallest_gpu, peak())
-    return [each for each in settings if peak(input_split_dim=each.dim, input_split_count=each.count) <= room]
+    room = max(USABLE * smallest_gpu, peak(config))
+    return [each for each in settings if peak(under(each)) <= room]
 
 
 def choose_split(
     config: Config, mesh: Mesh, engine: Engine, batches: list[Batch], kept: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Sets `engine.split` to the fastest, and returns the record that a checkpoint keeps and hands back as `kept`."""
+    """Sets the fastest split and pairing, and returns the record that a checkpoint keeps and hands back as `kept`."""
     circumstances = _circumstances(config, mesh)
     if kept is not None and kept.get("chosen_for") == circumstances:
-        winner, reason = Setting(kept["dim"], kept["count"]), "kept from the checkpoint"
+        winner, reason = Setting(kept["dim"], kept["count"], paired=kept["paired"]), "kept from the checkpoint"
     else:
-        trials = Trials(mesh, engine, batches[: 2 * mesh.layout.pp])
-        possible = candidates(config, [config.parallel.input_split_count])
+        possible, pairing = candidates(config, [config.parallel.input_split_count]), config.parallel.pair_micro_batches
+        pairs = pairing != "off" and can_pair(config, len(batches))
+        if pairs and pairing == "auto":
+            possible += with_pairs(possible)
+        # Pairs need a steady state between the ends, which have no partner.
+        trials = Trials(mesh, engine, batches[: (PAIRED_TRIAL if pairs else 2) * mesh.layout.pp])
         settings = fitting(config, mesh, possible)
         together = trials.prepare(*settings)
         for setting in settings:
@@ -82,11 +100,14 @@ def choose_split(
         speeds = {each: speed([r for r in rounds if each in r], each, winner) for each in settings if each != winner}
         slower = [f"{each} has {ratio.median:.0%} of its speed" for each, ratio in speeds.items()]
         reason = "; ".join(slower + [f"{each} may not fit" for each in possible if each not in settings])
-        reason += "; the layout or hardware is not the checkpoint's" * (kept is not None)
+        if kept is not None:
+            reason += "; the layout or hardware is not the checkpoint's"
+    if winner.paired:
+        engine.pair(True)
     engine.split = winner.dim, winner.count
     if mesh.rank == 0:
         print(f"--input-split-dim auto: {winner} ({reason or 'nothing can be sliced'})", file=sys.stderr, flush=True)
-    return {"dim": winner.dim, "count": winner.count, "chosen_for": circumstances}
+    return {"dim": winner.dim, "count": winner.count, "paired": winner.paired, "chosen_for": circumstances}
 
 
 def _circumstances(config: Config, mesh: Mesh) -> dict[str, Any]:

@@ -1,28 +1,26 @@
-"""Replays each micro-batch's forward and backward, collectives included, as a CUDA graph.
+"""Decides whether a job's passes are replayed as CUDA graphs, collectives included, and checks the graphs.
 
-Slices multiply the host's launches, and on a fast GPU the host cannot keep up. A replay is one launch. The tokens, the
-loss scale and the dropout seed are copied into tensors that the graphs read; gradients and totals stay where they are.
-
-A step needs up to four graphs. Its first micro-batch may also gather or quantise the updated weights, and its last may
-also sum the gradients over ranks. Of the others, one measures its waits, and stands for the rest.
+Slices multiply the host's launches, and on a fast GPU the host cannot keep up. A replay is one launch.
+megatron/engine/captures.py makes the graphs.
 
 Nothing is replayed before it has matched an eager pass on every rank. Any failure ends in eager passes on all of them.
 """
 
+import gc
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from domino.graph_memory import Moved
 from domino.graphs import Recorder
 from domino.group import backend_of
 from megatron.batch import Batch
+from megatron.engine.captures import Captures
 from megatron.engine.passes import MicroBatch, Passes, Totals, for_training
 from megatron.errors import summary
 from megatron.model.gpt import GPT
@@ -30,14 +28,15 @@ from megatron.model.parts import Parts
 from megatron.parallel.store import Store
 from megatron.planner.memory import beside_graphs
 from megatron.planner.rank import RankPlan
-from megatron.spec.graphs import obstacle
+from megatron.spec.graphs import EXPERTS_READ_DEVICE, obstacle
+from megatron.spec.program import representative
 from megatron.spec.schedule import Split
 
 Variant = Callable[[], AbstractContextManager[Split]]
 """Sets up one way to run the passes, such as with the link muted, and gives its split."""
 
 NO_GPU = "they need a GPU"
-MOST_ROLES = 4
+ATTEMPTS = 3  # at capturing, while the pools of open micro-batches still grow
 SLACK = 2**28  # bytes for the allocator's rounding, and small tensors that the plan leaves out
 SAMPLED = 2**14  # entries of each bucket's gradient that are compared
 # By the bytes of a matmul's operands. Kernels that sum with atomics do not repeat exactly, and each rounding that
@@ -46,14 +45,8 @@ GRADIENT_LIMITS = {8: 1e-9, 4: 1e-3, 2: 0.1, 1: 0.5}
 LOSS_LIMIT = 1e-4
 
 
-class Role(NamedTuple):
-    refreshes: bool  # gathers or quantises the weights
-    final: bool  # sums the gradients over ranks
-    timed: bool
-
-
 def recorder_for(parts: Parts) -> Recorder | str:
-    """Or why there is none."""
+    """Returns the graph recorder, or the reason why this job has none."""
     if parts.mesh.device.type != "cuda":
         return NO_GPU
     if parts.mesh.world.size > 1 and backend_of() == "gloo":
@@ -62,77 +55,82 @@ def recorder_for(parts: Parts) -> Recorder | str:
 
 
 class Graphs:
+    """All ranks call each method together."""
+
     def __init__(self, parts: Parts, model: GPT, store: Store) -> None:
         self._parts, self._model, self._store, self._mesh = parts, model, store, parts.mesh
-        self._inputs: dict[torch.Size, MicroBatch] = {}
-        self._totals: Totals | None = None
+        self._captures: dict[Hashable, Captures] = {}  # by the way in which the passes run
+        self._counts: set[int] = set()  # of the micro-batches of the steps for which they were made
         self._paused = False
         self._eager_ways: set[Hashable] = set()  # the variants that have failed
-        self._refreshes = bool(parts.config.compute.fp8_format) or any(bucket.stage for bucket in store.buckets)
-        self._sums = any(bucket.shards.size * bucket.replicas.size > 1 for bucket in store.buckets)
         self.verdict: str | None = None  # the line that was printed last
         self.failure: str | None = None
 
         asked, recorder = parts.config.compute.cuda_graphs, recorder_for(parts)
         reason = recorder if isinstance(recorder, str) else obstacle(parts.config)
+        if not reason and parts.config.moe.num_experts and parts.kernels.experts_read_device:
+            reason = EXPERTS_READ_DEVICE
         expected = asked == "on" or (asked == "auto" and recorder != NO_GPU)
         self._obstacle = reason if expected else None
         self._recorder = recorder if expected and not reason and not isinstance(recorder, str) else None
         if self._recorder is not None:
             self._mesh.recorders.add(self._recorder)
+        self._limits = parts.dispatch_limits
+        self._limits.watching = self._recorder is not None and self._mesh.ep.size > 1
 
     @property
     def replays(self) -> bool:
         return self._recorder is not None and self.failure is None
 
     def ready(self, batches: Sequence[Batch], split: Split) -> bool:
-        """Collective. Whether `replay` can take these batches. It may capture first, which overwrites the gradients."""
+        """Returns whether `replay` can take these batches. It may capture first, which overwrites the gradients."""
+        if self._limits.unsettled:
+            return False
         self.prepare(batches, [lambda: nullcontext(split)])
         return self._holds(batches, split)
 
     def replay(self, micro_batches: Sequence[MicroBatch], split: Split) -> Totals:
-        assert self._recorder is not None and self._totals is not None
-        first = micro_batches[0].batch
-        inputs, roles = self._inputs[first.tokens.shape], self._roles(len(micro_batches))
-        self._totals.all.zero_()
-        for micro_batch, (role, stands_for) in zip(micro_batches, roles):
-            for target, source in zip(inputs.tensors(), micro_batch.tensors(), strict=True):
-                target.copy_(source)
-            self._recorder.replay((self._way(first, split), role), stands_for)
-        return self._totals
+        if self._limits.watching:
+            self._limits.begin_replays()
+        totals = self._captures[self._way(micro_batches[0].batch, split)].replay(micro_batches)
+        if self._limits.watching and not self._mesh.link.muted:  # a muted link's results mean nothing anyway
+            totals.overflows.add_(self._limits.overflows)
+        return totals
+
+    def overflowed(self) -> None:
+        """The replays' experts got more tokens than their buffers hold. The next passes are eager."""
+        self.release()
+        self._limits.overflowed()
+
+    def end_step(self) -> None:
+        if self._limits.watching and self._limits.end_step():
+            self.release()
+            self._eager_ways.clear()  # with smaller buffers, graphs that were too large may fit
 
     def prepare(self, batches: Sequence[Batch], variants: Sequence[Variant]) -> bool:
-        """Collective. Captures these variants, in place of all others. False if they did not succeed together."""
+        """Captures these variants, in place of all others. Returns False if they did not succeed together."""
         if self._obstacle:
             self._say(f"CUDA graphs: off, since {self._obstacle}.")
         if self._recorder is None or self._paused:
             return True
-        ways, rounded = [], []
+        ways, held = [], []
         for variant in variants:
             with variant() as split:
-                ways.append((self._way(batches[0], split), self._holds(batches, split)))
-                rounded.append(any(self._mesh.compression))
-        if all(held for _, held in ways):
+                ways.append(self._way(batches[0], split))
+                held.append(self._holds(batches, split))
+        if all(held):
             return True
         self.release()  # an eager variant needs the memory too
-        if any(way in self._eager_ways for way, _ in ways):
+        if any(way in self._eager_ways for way in ways):
             return False
-        few = [_copy(batch) for batch in batches[:MOST_ROLES]]
-        scale = 2.0**10 if self._parts.dtype == torch.float16 else 1.0  # the job's own may be one that overflows
-        micro_batches = for_training(self._parts, few, 1, scale)
-        # Every eager pass comes before the first capture, since the two could not share their memory.
-        with self._recorder.on_stream():
-            expected = [self._outcome(variant, partial(self._eager, micro_batches)) for variant in variants]
-        failure = self._mesh.any_failure(self._capture(micro_batches, variants))
+        failure = self._capture_and_check(batches, variants)
         if failure is None:
-            found = [self._outcome(variant, partial(self.replay, micro_batches)) for variant in variants]
-            failure = self._mesh.any_failure(next(filter(None, map(self._difference, found, expected, rounded)), None))
-        if failure is None:
+            self.failure = None
             self._say("CUDA graphs: each micro-batch is replayed. A replay agrees with an eager pass on every rank.")
             return True
         self.release()
         if len(variants) == 1:  # else each still gets its own try: together they may only have run out of memory
-            self._eager_ways.add(ways[0][0])
+            self._eager_ways.add(ways[0])
             self.failure = failure
             self._say(f"warning: CUDA graphs: off, since {failure}. --cuda-graphs off saves the attempt.")
         return False
@@ -140,10 +138,12 @@ class Graphs:
     def release(self) -> None:
         if self._recorder is not None:
             self._recorder.release()
+        self._captures.clear()
+        self._counts.clear()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Eager passes, for whatever must watch them from Python. All ranks pause together."""
+        """Makes the passes eager, for whatever must watch them from Python."""
         self.release()
         paused, self._paused = self._paused, True
         try:
@@ -151,66 +151,123 @@ class Graphs:
         finally:
             self._paused = paused
 
-    def _roles(self, count: int) -> list[tuple[Role, int]]:
-        """Each micro-batch's graph, and how many micro-batches its waits stand for."""
-        kinds = [Role(self._refreshes and i == 0, self._sums and i == count - 1, False) for i in range(count)]
-        lasts = {kind: index for index, kind in enumerate(kinds)} if self._mesh.world.size > 1 else {}
-        return [
-            (kind._replace(timed=True), kinds.count(kind)) if lasts.get(kind) == index else (kind, 0)
-            for index, kind in enumerate(kinds)
-        ]
-
     def _way(self, batch: Batch, split: Split) -> Hashable:
         mesh = self._mesh
-        groups = id(mesh.tp.process_group), id(mesh.cp.process_group)
-        return batch.tokens.shape, split, mesh.link.muted, mesh.compression, groups
+        groups = tuple(id(group.process_group) for group in (mesh.tp, mesh.cp, mesh.ep))
+        return batch.tokens.shape, batch.limits, split, self._parts.schedule, mesh.link.muted, mesh.compression, groups
 
     def _holds(self, batches: Sequence[Batch], split: Split) -> bool:
-        way, roles = self._way(batches[0], split), self._roles(min(len(batches), MOST_ROLES))
-        return self._recorder is not None and all((way, role) in self._recorder for role, _ in roles)
+        """Pipeline ranks differ in which graphs two counts share, so there only a count that was captured will do."""
+        captures = self._captures.get(self._way(batches[0], split))
+        known = self._mesh.pp.size == 1 or len(batches) in self._counts
+        return captures is not None and known and captures.holds(len(batches))
 
-    def _capture(self, micro_batches: Sequence[MicroBatch], variants: Sequence[Variant]) -> str | None:
+    def _capture_and_check(self, batches: Sequence[Batch], variants: Sequence[Variant]) -> str | None:
+        """Returns the first rank's reason against the graphs, or None."""
         assert self._recorder is not None
-        if sites := self._parts.random_sites:
-            return f"your code draws random numbers in {min(sites)}, which a replay could not seed"
-        first = micro_batches[0]
-        totals = self._totals = self._totals or Totals(self._model, self._mesh.device)
-        inputs = self._inputs.setdefault(first.batch.tokens.shape, first.blank())
-        try:
+        scale = 2.0**10 if self._parts.dtype == torch.float16 else 1.0  # the job's own may be one that overflows
+        samples, expected = [], []
+        # Every eager pass comes before the first capture, since the two could not share their memory.
+        with self._recorder.on_stream():
             for variant in variants:
                 with variant() as split:
-                    for role in dict.fromkeys(role for role, _ in self._roles(len(micro_batches))):
-                        work = partial(self._passes, [replace(inputs, final=role.final)], split, totals, role.refreshes)
-                        self._recorder.capture((self._way(first.batch, split), role), work, timed=role.timed)
+                    few = batches[: representative(self._parts.schedule, len(batches))]
+                    # They are laid out as the graphs' inputs are, so that these passes compile the same kernels.
+                    copies = [batch.map(partial(torch.clone, memory_format=torch.contiguous_format)) for batch in few]
+                    samples.append(micro_batches := for_training(self._parts, copies, 1, scale))
+                    passes = Passes(
+                        self._parts, self._model, self._store, split, Totals(self._model, self._mesh.device)
+                    )
+                    self._weights_changed()
+                    expected.append(self._outcome(partial(passes.run, micro_batches)))
+                    self._captures[self._way(few[0], split)] = Captures(
+                        self._parts, self._model, self._store, self._recorder, split, micro_batches[0], passes.draws
+                    )
+        self._counts = {len(batches), *map(len, samples)}
+        if failure := self._capture(batches[0], variants, [[len(batches), len(each)] for each in samples]):
+            return failure
+        differences = []
+        for variant, micro_batches, eager in zip(variants, samples, expected):
+            with variant() as split:
+                found = self._outcome(partial(self.replay, micro_batches, split))
+                differences.append(self._difference(found, eager, any(self._mesh.compression)))
+        return self._mesh.any_failure(next(filter(None, differences), None))
+
+    def _capture(self, batch: Batch, variants: Sequence[Variant], counts: Sequence[Sequence[int]]) -> str | None:
+        """Captures each variant for its counts of micro-batches. Returns the first rank's failure, or None."""
+        recorder, link, agree = self._recorder, self._mesh.link, self._mesh.any_failure
+        assert recorder is not None
+
+        def for_all(action: Callable[[Captures, int], None], *, muted: bool = False) -> None:
+            for variant, own in zip(variants, counts):
+                with variant() as split:
+                    captures, before = self._captures[self._way(batch, split)], link.muted
+                    link.muted |= muted
+                    try:
+                        for count in dict.fromkeys(own):
+                            action(captures, count)
+                    finally:
+                        link.muted = before
+
+        def capture() -> None:
+            for attempt in range(1, ATTEMPTS + 1):
+                try:
+                    for_all(Captures.reserve)
+                    return for_all(Captures.capture)
+                except Moved:
+                    if attempt == ATTEMPTS:
+                        raise
+                self._abandon()
+                recorder.release(keep_survivors=True)
+
+        sites = self._parts.random_sites
+        drawn = f"your code draws random numbers in {min(sites)}, which a replay could not seed" if sites else None
+        if failure := agree(drawn):
+            return failure
+        if self._limits.watching:
+            self._limits.fit()
+        with self._limits.padded(), _collected_only_on_demand():
+            with recorder.on_stream():
+                # Padding takes memory, and only on a muted link can one rank run out of it without the others hanging.
+                if self._limits.watching and (
+                    failure := agree(self._try(lambda: for_all(Captures.rehearse, muted=True)))
+                ):
+                    return failure
+                if self._limits.watching or self._mesh.pp.size > 1:
+                    for_all(Captures.rehearse)
+            with recorder.on_stream():
+                failure = self._try(capture)
+        ranks = RankPlan.all_of(self._parts.config, self._mesh.layout, [self._mesh.pp.rank])
+        if failure is None and recorder.free_bytes() < max(map(beside_graphs, ranks)) + SLACK:
+            failure = "they would leave too little memory for evaluation and the update"
+        return agree(failure)
+
+    def _try(self, work: Callable[[], None]) -> str | None:
+        unfinished = self._mesh.link.unfinished
+        try:
+            work()
         except Exception as error:  # whatever CUDA, NCCL or a library objects to
-            self._store.abandon()
+            self._abandon()
+            self._mesh.link.unfinished = unfinished
             return f"the capture failed ({summary(error)})"
         finally:
             self._weights_changed()  # the host thinks that they were gathered and quantised, but nothing has run
-        ranks = RankPlan.all_of(self._parts.config, self._mesh.layout)
-        if self._recorder.free_bytes() < max(map(beside_graphs, ranks)) + SLACK:
-            return "they would leave too little memory for evaluation and the update"
         return None
 
-    def _passes(self, micro_batches: Sequence[MicroBatch], split: Split, totals: Totals, refresh: bool) -> Totals:
-        if refresh:
-            self._weights_changed()
-        Passes(self._parts, self._model, self._store, micro_batches, split, totals).run()
-        self._store.finish_buckets()
-        return totals
-
-    def _eager(self, micro_batches: Sequence[MicroBatch], split: Split) -> Totals:
-        return self._passes(micro_batches, split, Totals(self._model, self._mesh.device), refresh=True)
+    def _abandon(self) -> None:
+        self._mesh.link.deferred.tasks.clear()
+        self._store.abandon()
+        self._parts.kernels.pass_ended()
 
     def _weights_changed(self) -> None:
         self._store.master_changed(copied=True)
         self._parts.kernels.weights_changed()
 
-    def _outcome(self, variant: Variant, run: Callable[[Split], Totals]) -> list[Tensor]:
-        """The loss, and of each bucket's gradient the norm and a sample: a whole copy might not fit."""
+    def _outcome(self, run: Callable[[], Totals]) -> list[Tensor]:
+        """Returns the loss, and of each bucket's gradient the norm and a sample: a whole copy might not fit."""
         self._store.zero_grads()
-        with variant() as split:
-            found = [run(split).loss.clone()]
+        found = [run().loss.clone()]
+        self._store.finish_buckets()
         for grads in (bucket.grad_shard for bucket in self._store.buckets):
             norm = torch.linalg.vector_norm(grads, dtype=self._parts.wide_dtype)
             found += [norm, grads[:: len(grads) // SAMPLED | 1].to(norm.dtype, copy=True)]
@@ -233,7 +290,16 @@ class Graphs:
         self.verdict = line
 
 
-def _copy(batch: Batch) -> Batch:
-    """Laid out as the graphs' inputs will be, so that the warm-up compiles the kernels that the capture needs."""
-    tokens, labels, mask, positions = (each.clone(memory_format=torch.contiguous_format) for each in batch.tensors())
-    return Batch(tokens, labels, mask, positions, None, batch.own_positions)
+@contextmanager
+def _collected_only_on_demand() -> Iterator[None]:
+    """Makes the moments at which cycles free their tensors repeatable, and a collection quick."""
+    enabled = gc.isenabled()
+    gc.collect()
+    gc.freeze()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        if enabled:
+            gc.enable()

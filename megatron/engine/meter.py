@@ -14,13 +14,12 @@ It runs Python for every operator: never time a step under it.
 
 import threading
 import weakref
-from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
-from domino.private import LIFT_FRESH, TorchDispatchMode
+from domino.private import LIFT_FRESH, TorchDispatchMode, storages
 
 
 class MemoryMeter(TorchDispatchMode):
@@ -59,9 +58,9 @@ class MemoryMeter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # A view of a tensor from before the meter is not new memory.
-        inputs = () if func is LIFT_FRESH else (args, list((kwargs or {}).values()))
-        old = {id(storage) for storage in _storages(inputs)}
-        for storage in _storages(result):
+        inputs = () if func is LIFT_FRESH else (args, kwargs)
+        old = {id(storage) for storage in storages(inputs)}
+        for storage in storages(result):
             if id(storage) in self._sizes or id(storage) not in old:
                 self._count(storage)
         return result
@@ -81,11 +80,3 @@ class MemoryMeter(TorchDispatchMode):
     def _free(self, key: int) -> None:
         with self._lock:
             self.live -= self._sizes.pop(key)
-
-
-def _storages(value: Any) -> Iterator[UntypedStorage]:
-    if isinstance(value, Tensor):
-        yield value.untyped_storage()
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _storages(item)

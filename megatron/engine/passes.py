@@ -1,19 +1,26 @@
-"""Takes micro-batches through this rank's stages, forward and back, and totals what they measure."""
+"""Performs a program's tasks: takes micro-batches through this rank's stages, and totals what they measure."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import domino
+from domino import Step
+from domino.pairs import pair
+from domino.scheduler import finish
 from megatron.batch import Batch
 from megatron.model.context import Context, Shared
+from megatron.model.draws import Draws
 from megatron.model.gpt import GPT
 from megatron.model.parts import Parts
 from megatron.parallel.initial import seed_from
-from megatron.parallel.pipeline import Task, run_pipeline
+from megatron.parallel.pipeline import Streams, follow
 from megatron.parallel.store import Store, WeightPrefetch
+from megatron.spec.program import Pair, Round, Sum, Task, program_of
 from megatron.spec.schedule import Split
 
 
@@ -25,15 +32,16 @@ class MicroBatch:
     scale: Tensor | None = None  # the gradient that its mean loss is seeded with
     seed: Tensor | None = None  # of hidden dropout
     counters: tuple[int, ...] | None = None  # what `seed` and any other random numbers are made from
-    final: bool = False  # the step's last, whose backward sends the gradients off
+    draws: Draws | None = None  # a CUDA graph's generators of attention dropout, in place of `counters`
 
     def tensors(self) -> list[Tensor]:
         return [each for each in (*self.batch.tensors(), self.scale, self.seed) if each is not None]
 
-    def blank(self) -> "MicroBatch":
-        """Room for the tensors of any micro-batch like this one."""
-        tokens, labels, mask, positions, scale, seed = map(torch.zeros_like, self.tensors())
-        return MicroBatch(Batch(tokens, labels, mask, positions, None, self.batch.own_positions), scale, seed)
+    def copy(self) -> "MicroBatch":
+        """Returns one with contiguous tensors of its own, and no counters."""
+        assert self.scale is not None and self.seed is not None
+        batch = self.batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+        return MicroBatch(batch, self.scale.clone(), self.seed.clone())
 
 
 def for_training(parts: Parts, batches: Sequence[Batch], iteration: int, loss_scale: float) -> list[MicroBatch]:
@@ -42,7 +50,7 @@ def for_training(parts: Parts, batches: Sequence[Batch], iteration: int, loss_sc
     for index, batch in enumerate(batches):
         counters = parts.config.run.seed, iteration, index * dp.size + dp.rank
         seed = torch.full((), seed_from(counters), dtype=torch.int64, device=device)
-        found.append(MicroBatch(batch, scale, seed, counters, final=index == len(batches) - 1))
+        found.append(MicroBatch(batch, scale, seed, counters))
     return found
 
 
@@ -51,88 +59,140 @@ class Totals:
 
     def __init__(self, model: GPT, device: torch.device) -> None:
         sizes = [each.size for each in model.auxiliary.values()]
-        self.all = torch.zeros(3 + sum(sizes), dtype=torch.float64, device=device)
-        self.loss, self.tokens, self.squared_norm = self.all[:3].unbind()
-        self.auxiliary = dict(zip(model.auxiliary, self.all[3:].split(sizes)))
+        self.all = torch.zeros(4 + sum(sizes), dtype=torch.float64, device=device)
+        self.loss, self.tokens, self.squared_norm, self.overflows = self.all[:4]  # the last, of the experts' buffers
+        self.others = self.all[4:]
+        self.auxiliary = dict(zip(model.auxiliary, self.others.split(sizes)))
 
 
 @dataclass
 class _Open:
-    """A forward pass that waits for its backward."""
+    """What a slot holds between a micro-batch's tasks."""
 
+    prefetch: WeightPrefetch
     received: Tensor | None
     outputs: list[Tensor]
-    prefetch: WeightPrefetch
+    postponed: list[Any] = field(default_factory=list)
+
+
+Perform = Callable[[Round, Mapping[int, MicroBatch], Streams], Streams]
+"""Takes a round, the micro-batch of each slot that it fills, and what other stages have sent for it."""
 
 
 class Passes:
-    """Runs once. It trains if its micro-batches have a `scale`."""
+    """A micro-batch is trained on if it has a `scale`."""
 
-    def __init__(
-        self,
-        parts: Parts,
-        model: GPT,
-        store: Store,
-        micro_batches: Sequence[MicroBatch],
-        split: Split,
-        totals: Totals,
-    ) -> None:
+    def __init__(self, parts: Parts, model: GPT, store: Store, split: Split, totals: Totals) -> None:
         self._parts, self._model, self._store, self._mesh = parts, model, store, parts.mesh
-        self._micro_batches, self._split, self._totals = micro_batches, split, totals
-        self._training = micro_batches[0].scale is not None
-        self._last_stage = self._mesh.pp.size * self._mesh.layout.chunks - 1
-        self._open: dict[tuple[int, int], _Open] = {}
+        self._split, self._totals, self._schedule = split, totals, parts.schedule
+        self._open: dict[int, _Open] = {}
+        self._running: Task | Pair | None = None
+        self.draws: dict[tuple[int, bool], Draws] = {}  # the latest forward's, by stage and by whether it was sliced
 
-    def run(self) -> Totals:
-        with torch.set_grad_enabled(self._training):
-            run_pipeline(self._mesh, len(self._micro_batches), self._work, self._buffer, training=self._training)
+    def run(self, micro_batches: Sequence[MicroBatch], perform: Perform | None = None) -> Totals:
+        """Follows the whole program. `perform` stands in for the method of that name."""
+        training, mesh, performer = micro_batches[0].scale is not None, self._mesh, perform or self.perform
+
+        def in_slots(current: Round, received: Streams) -> Streams:
+            forwards = (task for task in current.tasks if task.kind == "forward")
+            return performer(current, {task.slot: micro_batches[task.microbatch] for task in forwards}, received)
+
+        program = program_of(self._schedule, mesh.pp.rank, len(micro_batches), training)
+        with torch.set_grad_enabled(training), mesh.compressing(training):
+            follow(program, mesh, in_slots, self._start_sum, partial(self.new_stream, micro_batches[0].batch))
         return self._totals
 
-    def contexts(self, shared: Shared) -> list[Context]:
-        rows, length = shared.batch.tokens.shape
-        return [Context(self._parts, shared, each) for each in domino.split(rows, length, *self._split)]
+    def perform(self, current: Round, micro_batches: Mapping[int, MicroBatch], received: Streams) -> Streams:
+        """Runs a round's tasks, and returns what other stages need of them."""
+        results: dict[Task, Tensor | None] = {}
+        for item in current.items:
+            self._running = item
+            if isinstance(item, Pair):
+                forward, backward = item
+                step = self._forward(forward, micro_batches[forward.slot], received.pop(forward.name, None))
+                results[forward.name], results[backward.name] = pair(
+                    step,
+                    partial(self._backward, backward, received.pop(backward.name, None)),
+                    self._mesh.link,
+                    pace=self._schedule.units[forward.stage] / max(self._schedule.units[backward.stage], 1),
+                )
+            elif item.kind == "forward":
+                step = self._forward(item, micro_batches[item.slot], received.pop(item.name, None))
+                results[item.name] = finish(step)
+            elif item.kind == "backward":
+                results[item.name] = self._backward(item, received.pop(item.name, None))
+            else:
+                self._mesh.link.deferred.run(self._open.pop(item.slot).postponed)
+            self._mesh.link.turn(None)
+            self._parts.kernels.pass_ended()
+        return {name: result for name, result in results.items() if result is not None}
 
-    def _buffer(self, microbatch: int) -> Tensor:
-        """Room for all slices' residual streams, one under another."""
-        shapes = [context.residual.shape for context in self.contexts(Shared(self._micro_batches[microbatch].batch))]
+    @property
+    def running(self) -> Task:
+        """The task that computes at this moment."""
+        item, partner = self._running, self._mesh.link.partner
+        assert item is not None
+        if isinstance(item, Pair):
+            return item.forward if partner is not None and partner.running else item.backward
+        return item
+
+    def close_slots(self) -> None:
+        """Forgets the open micro-batches."""
+        self._open.clear()
+
+    def new_stream(self, batch: Batch) -> Tensor:
+        """Returns room for all slices' residual streams, one under another."""
+        shapes = [context.residual.shape for context in self._contexts(Shared(batch), sliced=True)]
         rows = sum(shape[0] for shape in shapes)
         return torch.empty(rows, shapes[0][1], dtype=self._parts.stream_dtype, device=self._mesh.device)
 
-    def _work(self, task: Task, received: Tensor | None) -> Tensor | None:
-        return self._backward(task, received) if task.backward else self._forward(task, received)
+    def _contexts(self, shared: Shared, sliced: bool) -> list[Context]:
+        rows, length = shared.batch.tokens.shape
+        slices = domino.split(rows, length, *self._split) if sliced else domino.split(rows, length, "none")
+        return [Context(self._parts, shared, each) for each in slices]
 
-    def _forward(self, task: Task, received: Tensor | None) -> Tensor | None:
-        micro_batch, training = self._micro_batches[task.microbatch], self._training
-        batch, last = micro_batch.batch, task.stage == self._last_stage
-        shared = Shared(batch, micro_batch.seed, micro_batch.counters)
+    def _start_sum(self, action: Sum) -> None:
+        for unit in reversed(self._model.stages[action.stage][: action.units]):
+            self._store.reduce(unit, final=True)
+
+    def _forward(self, task: Task, micro_batch: MicroBatch, received: Tensor | None) -> Step[Tensor | None]:
+        batch, scale, last = micro_batch.batch, micro_batch.scale, task.stage == len(self._schedule.units) - 1
+        shared = Shared(batch, micro_batch.seed, micro_batch.counters, micro_batch.draws or Draws())
+        self.draws[task.stage, task.sliced] = shared.draws
         for name, auxiliary in self._model.auxiliary.items():
-            scale, layers = micro_batch.scale, self._model.layers[task.stage]
+            layers = self._model.layers[task.stage]
             if scale is not None and (opened := auxiliary.open(layers, batch, scale)):
                 shared.auxiliary[name] = opened
-        contexts = self.contexts(shared)
+        contexts = self._contexts(shared, task.sliced)
         if received is None:
             xs = [context.tokens_of(batch.tokens) for context in contexts]
         else:
-            xs = list(received.requires_grad_(training).split([context.residual.shape[0] for context in contexts]))
+            received = received.detach().requires_grad_(scale is not None)
+            xs = list(received.split([context.residual.shape[0] for context in contexts]))
 
-        prefetch = WeightPrefetch(self._store, self._model.stages[task.stage], final=micro_batch.final, turns_back=last)
-        outputs = self._model(task.stage, xs, contexts, prefetch)
+        prefetch = WeightPrefetch(self._store, self._model.stages[task.stage], task, self._schedule)
+        outputs = yield from self._model(task.stage, xs, contexts, prefetch)
         for name, opened in shared.auxiliary.items():
             opened.close(self._totals.auxiliary[name] if self._mesh.tp.rank == 0 else None)
         if last:
-            outputs = [self._count_loss(torch.stack(outputs).sum(), batch, micro_batch.scale)]
-        if training:
-            self._open[task.microbatch, task.stage] = _Open(received, outputs, prefetch)
+            outputs = [self._count_loss(torch.stack(outputs).sum(), batch, scale)]
+        if scale is not None:
+            self._open[task.slot] = _Open(prefetch, received, outputs)
         return None if last else torch.cat([x.detach() for x in outputs])
 
     def _backward(self, task: Task, received: Tensor | None) -> Tensor | None:
-        opened = self._open.pop((task.microbatch, task.stage))
-        opened.prefetch.turn_back()
+        opened = self._open.pop(task.slot)
+        opened.prefetch.turn_back(task)
         grads = None if received is None else received.split([len(x) for x in opened.outputs])
-        torch.autograd.backward(opened.outputs, grads)
-        opened.prefetch.finish()
-        self._mesh.link.turn(None)
-        return None if opened.received is None else opened.received.grad
+        with self._mesh.link.deferred.postponing(self._model.stages[task.stage][: task.postponed]) as postponed:
+            torch.autograd.backward(opened.outputs, grads)
+            opened.prefetch.finish()
+        if task.postponed:
+            self._open[task.slot] = _Open(opened.prefetch, None, [], postponed)
+        if opened.received is None:
+            return None
+        grad, opened.received.grad = opened.received.grad, None
+        return grad
 
     def _count_loss(self, loss_sum: Tensor, batch: Batch, scale: Tensor | None) -> Tensor:
         """Adds to the totals, and returns the number whose gradient is this micro-batch's share of the step's."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import domino
 from domino import private
+from domino.scheduler import finish
 from domino.slices import cut
 from megatron.batch import Batch
 from megatron.config import Config
@@ -25,6 +26,8 @@ from megatron.optim.optimizer import Optimizer, Rates
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shards import Shard, ShardedModule
 from megatron.parallel.store import Store, WeightPrefetch
+from megatron.planner.open_passes import schedule_of
+from megatron.spec.program import Task
 
 __all__ = ["Engine", "Recipe", "StepResult"]
 
@@ -39,7 +42,8 @@ class StepResult:
     finite: bool
     loss_scale: float  # for the next step
     exposed_comm_s: float
-    slices: int
+    slices: int  # of a micro-batch that is sliced
+    paired: bool
     extra: dict[str, float]  # the auxiliary losses, without their coefficients
     figures: dict[str, Any]  # what else they add to the step's record
 
@@ -69,13 +73,19 @@ class Engine:
     def params_held(self) -> int:
         return sum(bucket.params_held for bucket in self.store.buckets)
 
+    def pair(self, paired: bool) -> None:
+        """Sets whether later steps pair their micro-batches."""
+        config = self.config.replace(pair_micro_batches="on" if paired else "off")
+        self.parts.schedule = schedule_of(config, self.mesh.layout, self.mesh.device.type != "cpu")
+
     def step(self, batches: Sequence[Batch], iteration: int, rates: Rates) -> StepResult:
         """One update from this rank's micro-batches."""
         flags = self.config.optimizer
         totals = self._backward(batches, iteration)
         self.model.check_parameters()
+        overflowed = totals.overflows > 0
         loss, norm = totals.loss / totals.tokens.clamp(min=1), totals.squared_norm.sqrt() * self._to_raw
-        skip = ~((loss + norm).isfinite() & (norm <= (flags.skip_grad_norm or math.inf)))
+        skip = overflowed | ~((loss + norm).isfinite() & (norm <= (flags.skip_grad_norm or math.inf)))
         factor = self._to_raw * ((flags.clip_grad / (norm + 1e-6)).clamp(max=1) if flags.clip_grad > 0 else 1)
         factor = torch.where(skip, 1, factor)  # gradients that are not finite stay as they are, to be examined
         if self.optimizer.update(rates, factor.to(self.parts.wide_dtype), skip.to(torch.float32)):
@@ -83,11 +93,22 @@ class Engine:
         for name, each in self.model.auxiliary.items():
             each.after_update(totals.auxiliary[name], skip)
         self.parts.kernels.weights_changed()
-        return self._read(torch.cat([torch.stack([loss, norm, skip]), totals.all[3:]]).tolist(), batches)
+        again, *values = torch.cat([torch.stack([overflowed, loss, norm, skip]), totals.others]).tolist()
+        if again:
+            self.graphs.overflowed()
+            return self.step(batches, iteration, rates)
+        result = self._read(values, batches)
+        self.graphs.end_step()
+        return result
 
     def backward(self, batches: Sequence[Batch], iteration: int) -> Tensor:
         """The loss, and in `gradients` all its gradients. Nothing that a later step depends on changes."""
         totals = self._backward(batches, iteration)
+        if self.parts.dispatch_limits.watching and totals.overflows.item():
+            self.graphs.overflowed()
+            with self.graphs.paused():
+                totals = self._backward(batches, iteration)
+            self.parts.dispatch_limits.resume()
         return totals.loss / totals.tokens.clamp(min=1)
 
     def _backward(self, batches: Sequence[Batch], iteration: int) -> Totals:
@@ -111,7 +132,7 @@ class Engine:
     def run(self, micro_batches: Sequence[MicroBatch], totals: Totals | None = None) -> Totals:
         """The passes alone, eagerly."""
         totals = totals or Totals(self.model, self.mesh.device)
-        return Passes(self.parts, self.model, self.store, micro_batches, self.split, totals).run()
+        return Passes(self.parts, self.model, self.store, self.split, totals).run(micro_batches)
 
     def _read(self, values: list[float], batches: Sequence[Batch]) -> StepResult:
         loss, norm, skip, *rest = values
@@ -126,7 +147,8 @@ class Engine:
             extra, figures, rest = extra | losses, figures | others, rest[each.size :]
         rows, length = batches[0].tokens.shape
         slices, exposed = len(domino.split(rows, length, *self.split)), self.mesh.link.take_exposed_seconds()
-        return StepResult(loss, norm, bool(skip), finite, self.loss_scale.value, exposed, slices, extra, figures)
+        paired, scale = self.parts.schedule.paired and len(batches) > 1, self.loss_scale.value
+        return StepResult(loss, norm, bool(skip), finite, scale, exposed, slices, paired, extra, figures)
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean loss over the unmasked tokens of all data-parallel ranks' micro-batches. NaN if there are none."""
@@ -150,9 +172,12 @@ class Engine:
         positions = torch.arange(length, device=tokens.device).expand(rows, length)
         shared = Shared(Batch(tokens, tokens, torch.ones_like(tokens), positions))
         contexts = [Context(self.parts, shared, each) for each in domino.split(rows, length, *self.split)]
-        prefetch = WeightPrefetch(self.store, self.model.stages[0], final=False, turns_back=False)
+        prefetch = WeightPrefetch(self.store, self.model.stages[0], Task("forward", 0, 0), self.parts.schedule)
         with self.model.evaluating():
-            outputs = self.model(0, [each.tokens_of(tokens) for each in contexts], contexts, prefetch, logits=True)
+            ids = [each.tokens_of(tokens) for each in contexts]
+            outputs = finish(self.model(0, ids, contexts, prefetch, logits=True))
+        mesh.link.turn(None)
+        self.parts.kernels.pass_ended()
         whole = outputs[0].new_empty(rows, length, vocabulary)
         for context, own in zip(contexts, outputs):
             own = mesh.tp.all_gather(own, [len(part) for part in cut(vocabulary, mesh.tp.size)], 1).wait()

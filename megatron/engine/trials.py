@@ -8,7 +8,7 @@ import platform
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from domino.trace import Trace
 from domino.tuner import slowest, timed
 from megatron.batch import Batch
 from megatron.config import Config
+from megatron.config.layout import Layout
 from megatron.config.parallel import Compression
 from megatron.engine.meter import MemoryMeter
 from megatron.engine.step import Engine
@@ -42,18 +43,30 @@ class Setting:
     muted: bool = False
     max_ctas: int | None = None  # NCCL's limit on thread blocks, in the groups that carry activations
     compression: Compression | None = None  # in place of the job's
+    paired: bool | None = None  # likewise
 
     def __str__(self) -> str:
         split = "unsplit" if self.dim == "none" else f"{self.dim} x {self.count}"
-        split += ", no communication" * self.muted + f", max_ctas {self.max_ctas}" * bool(self.max_ctas)
-        if self.compression is None:
-            return split
-        names = " and ".join(name for name, on in self.compression._asdict().items() if on)
-        return split + (f", 8-bit {names}" if names else ", exact")
+        words = [split]
+        if self.paired:
+            words.append("paired")
+        if self.muted:
+            words.append("no communication")
+        if self.max_ctas:
+            words.append(f"max_ctas {self.max_ctas}")
+        if self.compression is not None:
+            names = " and ".join(name for name, on in self.compression._asdict().items() if on)
+            words.append(f"8-bit {names}" if names else "exact")
+        return ", ".join(words)
 
     @property
     def flags(self) -> str:
-        return f"--input-split-dim {self.dim}" + f" --input-split-count {self.count}" * (self.dim != "none")
+        words = [f"--input-split-dim {self.dim}"]
+        if self.dim != "none":
+            words.append(f"--input-split-count {self.count}")
+        if self.paired is not None:
+            words.append(f"--pair-micro-batches {'on' if self.paired else 'off'}")
+        return " ".join(words)
 
 
 BASELINE = Setting(muted=True)
@@ -70,16 +83,19 @@ class Trials:
     @contextmanager
     def under(self, setting: Setting) -> Iterator[Split]:
         engine, mesh = self.engine, self.mesh
-        before = engine.split, engine.parts.overlap, mesh.compression
+        parts = engine.parts
+        before = engine.split, parts.overlap, parts.schedule, mesh.compression
+        if setting.paired is not None:
+            engine.pair(setting.paired)
         engine.split, mesh.link.muted = (setting.dim, setting.count), setting.muted
         if setting.compression is not None:
             mesh.compression = setting.compression
-            engine.parts.overlap = Overlap(engine.config.replace(**setting.compression.fields), mesh.layout)
+            parts.overlap = Overlap(engine.config.replace(**setting.compression.fields), mesh.layout)
         self._use_groups(setting.max_ctas)
         try:
             yield self.engine.split
         finally:
-            (engine.split, engine.parts.overlap, mesh.compression), mesh.link.muted = before, False
+            (engine.split, parts.overlap, parts.schedule, mesh.compression), mesh.link.muted = before, False
             self._use_groups(None)
 
     def prepare(self, *settings: Setting) -> bool:
@@ -156,6 +172,16 @@ def candidates(config: Config, counts: Sequence[int]) -> list[Setting]:
     sizes: dict[SplitDim, int] = {"batch": config.run.micro_batch_size, "seq": config.model.seq_length}
     found = [Setting(dim, min(count, size)) for dim, size in sizes.items() for count in counts]
     return [Setting(), *dict.fromkeys(setting for setting in found if setting.count > 1)]
+
+
+def can_pair(config: Config, micro_batches: int) -> bool:
+    """Returns whether the job has collectives to hide, and a second micro-batch to hide them under."""
+    return micro_batches > 1 and Overlap(config, Layout.of(config, config.world_size)).communicates
+
+
+def with_pairs(splits: Sequence[Setting]) -> list[Setting]:
+    """Returns pairs with no slices, and with the first of these splits that has any."""
+    return [replace(setting, paired=True) for setting in splits[:2]]
 
 
 def device_name(device: torch.device) -> str:

@@ -83,13 +83,13 @@ def count(keys: Tensor, bins: int) -> Tensor:
 def sort(choices: Tensor, first: int, counts: Tensor, rows: int, multiple: int) -> Order:
     """A stable sort into `rows` rows, of the choices of the experts from `first` on, which have these `counts`.
 
-    Each expert's rows start at a multiple of `multiple`.
+    Each expert's rows start at a multiple of `multiple`. A count that is too high leaves rows of padding.
     """
     keys = choices.reshape(-1) - first
     keys, order = keys.masked_fill((keys < 0) | (keys > len(counts)), len(counts)).sort(stable=True)
     padding = -counts % multiple
-    shifts = F.pad(padding.cumsum(0) - padding, (0, 1), value=rows)
-    at = (torch.arange(len(keys), device=keys.device) + shifts[keys]).clamp(max=rows)
+    starts = F.pad((counts + padding).cumsum(0) - counts - padding, (0, 1), value=rows)
+    at = (starts[keys] + torch.arange(len(keys), device=keys.device) - torch.searchsorted(keys, keys)).clamp(max=rows)
     sources = keys.new_full((rows + 1,), len(keys)).scatter_(0, at, order)[:rows]
     ends = F.pad((counts + padding).cumsum(0, dtype=torch.int32)[:-1], (0, 1), value=rows)
     return Order(sources, torch.empty_like(at).scatter_(0, order, at).view(choices.shape), ends)

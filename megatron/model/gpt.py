@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-import domino
 from domino import Step
 from domino.recompute import recompute
+from domino.scheduler import together
 from megatron.batch import Batch
 from megatron.config import Config, fit
 from megatron.errors import UserError
@@ -158,10 +158,10 @@ class GPT(nn.Module):
         prefetch: WeightPrefetch,
         *,
         logits: bool = False,
-    ) -> list[Tensor]:
+    ) -> Step[list[Tensor]]:
         """Takes each slice through a stage: from token ids or the residual stream, to that stream or its loss."""
         parts, names, link = self._parts, self.stages[stage], self._parts.mesh.link
-        run = partial(domino.run, link=link, stagger=parts.overlap.staggered)
+        stagger = parts.overlap.staggered
         layers = range(stage == 0, (stage == 0) + self._trunk[stage])  # as units
 
         def through(units: range, start: Tensor, index: int) -> Step[Tensor]:
@@ -183,15 +183,15 @@ class GPT(nn.Module):
                     yield
             return value(x)
 
-        def plain(units: range, xs: Sequence[Tensor]) -> list[Tensor]:
-            return run([through(units, x, index) for index, x in enumerate(xs)])
+        def plain(units: range, xs: Sequence[Tensor]) -> Step[list[Tensor]]:
+            return together([through(units, x, index) for index, x in enumerate(xs)], link, stagger=stagger)
 
         groups = recompute_groups(parts.config, layers) if torch.is_grad_enabled() else []
         if not groups:
-            return plain(range(len(names)), xs)
-        xs = plain(range(groups[0].start), xs)
-        xs = recompute([partial(through, group) for group in groups], xs, run)
-        return plain(range(groups[-1].stop, len(names)), xs)
+            return (yield from plain(range(len(names)), xs))
+        xs = yield from plain(range(groups[0].start), xs)
+        xs = yield from recompute([partial(through, group) for group in groups], xs, link, stagger)
+        return (yield from plain(range(groups[-1].stop, len(names)), xs))
 
 
 def described_alone(config: Config, recipe: Recipe) -> ModelSpec:

@@ -10,9 +10,11 @@ from megatron.config import Config
 from megatron.fused.reference import NormWeights
 from megatron.model.kernels import choose_kernels, compute_dtype
 from megatron.model.rope import Rope
+from megatron.parallel.dispatch_limits import DispatchLimits
 from megatron.parallel.layers import Parameters
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.residual import Residual
+from megatron.planner.open_passes import schedule_of
 from megatron.spec.model import spec_of
 from megatron.spec.schedule import Overlap
 from megatron.spec.sublayers import NormSpec
@@ -22,6 +24,10 @@ class Parts:
     def __init__(self, config: Config, mesh: Mesh, stock_blocks: bool = True) -> None:
         self.config, self.model, self.mesh = config, config.model, mesh
         self.spec, self.overlap = spec_of(config), Overlap(config, mesh.layout)
+        self.schedule = schedule_of(
+            config, mesh.layout, mesh.device.type != "cpu"
+        )  # a trial may change whether it pairs
+        self.dispatch_limits = DispatchLimits(mesh, len(self.spec.layers))
         # A user's block may replace or hook any module in it, so no kernel may then reach across two modules.
         self.stock_blocks = stock_blocks
         self.dtype = compute_dtype(config)

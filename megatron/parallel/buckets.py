@@ -10,7 +10,7 @@ reduce-scattered over the first and all-reduced over the second; updated weights
     3                   only while in use   as 2
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ class Bucket:
 
         self._grads: Tensor | None = None
         self._current = True  # the whole weights are in memory, and are the master's
-        self._users: set[int] = set()
+        self._users: set[Hashable] = set()
         self._gathering: Pending | None = None
         self._scattering: Pending | None = None
         self._summing: Pending | None = None
@@ -74,13 +74,13 @@ class Bucket:
         elif self.copy is not None and not copied:
             self.copy.copy_(self.master)
 
-    def request(self, user: int) -> None:
+    def request(self, user: Hashable) -> None:
         """Starts to gather the whole weights, unless they are here. They stay until `user` releases them."""
         self._users.add(user)
         if not self._current and self._gathering is None:
             self._gathering = self.shards.all_gather(self.master.to(self.weights.dtype))
 
-    def acquire(self, user: int) -> None:
+    def acquire(self, user: Hashable) -> None:
         self.request(user)
         if self._gathering is not None:
             gathered, self._gathering = self._gathering.wait(), None
@@ -90,7 +90,7 @@ class Bucket:
                 whole.copy_(shares)
             self._current = True
 
-    def release(self, user: int) -> None:
+    def release(self, user: Hashable) -> None:
         self._users.discard(user)
         if not self._users:
             self._free_weights()
@@ -158,6 +158,9 @@ class Bucket:
     def abandon(self) -> None:
         self._gathering = self._scattering = self._summing = None
         self._users.clear()
+        self._free_weights()
+        if self.stage >= 2:
+            self._attach(None)
 
     @property
     def _dense_size(self) -> int:

@@ -4,71 +4,58 @@ Per layer and slice there are two all-to-alls of [tokens, hidden], in which a to
 of its experts lie there. A group of their own carries an all-gather of counts, and each token's choices and weights.
 An expert may get no tokens, and a rank may send none.
 
-The host must read the counts before it can launch the first all-to-all. On a GPU it reads them *late*: once it has
-queued the next slice's work, and on a side stream that waits only for the router. So the GPU's queue stays full, and
-the all-to-all still starts under that work. A CPU has no queue, and reads at once.
+In an eager pass the host must read the counts before it can launch the first all-to-all. On a GPU it does so once it
+has queued the next slice's work, and on a side stream that waits only for the router. So the GPU's queue stays full,
+and the all-to-all still starts under that work. A CPU has no queue, and reads at once. A CUDA graph reads nothing:
+there every rank sends every other a fixed number of rows (megatron/parallel/dispatch_limits.py).
 """
 
 import os
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from domino import Group, Step
-from domino.collectives import overlapped
+from domino.collectives import Timing, overlapped
 from domino.link import Link
 from domino.pending import Pending
 from megatron.parallel.mesh import Mesh
 
+Pack = Callable[[Tensor, int], Tensor]  # lists the tokens by rank, in so many rows
+Unpack = Callable[[Tensor], Tensor]  # sums each token's rows
+
 
 class Sizes(NamedTuple):
-    send: list[int]  # tokens, by rank
+    send: list[int]  # rows, by rank
     receive: list[int]
     choices: int  # of this rank's experts, by all ranks' tokens
 
 
-class Trip:
-    """One slice's way through one layer's experts."""
+class TokenDispatch:
+    """One slice's way through one layer's experts, in buffers of sizes that the host knows."""
 
-    def __init__(
-        self,
-        mesh: Mesh,
-        counts: Tensor,
-        own: range,
-        pack: Callable[[Tensor, int], Tensor],
-        unpack: Callable[[Tensor], Tensor],
-    ) -> None:
-        """`counts` has the tokens for each rank, and then the choices of each expert, of which this rank has `own`.
+    sizes: Sizes
 
-        `pack(x, rows)` lists the tokens by rank, and `unpack` sums each token's rows.
-        """
+    def __init__(self, mesh: Mesh, pack: Pack, unpack: Unpack, sizes: Sizes | None) -> None:
         self._ep, self._pack, self._unpack = mesh.ep, pack, unpack
-        self._own = slice(mesh.ep.size + own.start, mesh.ep.size + own.stop)
-        self._counting = mesh.ep_counts.all_gather(counts[None])
-
-    @cached_property
-    def sizes(self) -> Sizes:
-        table, ranks, rank = self._counting.wait(), self._ep.size, self._ep.rank
-        read = torch.cat([table[rank, :ranks], table[:, rank], table[:, self._own].sum()[None]]).tolist()
-        return Sizes(read[:ranks], read[ranks:-1], read[-1])
-
-    def arrived(self) -> Tensor:
-        """The choices of each of this rank's experts, on the device."""
-        return self._counting.wait()[:, self._own].sum(0)
+        if sizes is not None:
+            self.sizes = sizes
 
     def there(self, x: Tensor, group: Group) -> Step[Tensor]:
-        def launch(x: Tensor) -> Pending:
-            if side := side_stream(x.device):
-                return Late(lambda: self._send(x, group), side, group.link)
-            return self._send(x, group)
-
-        return overlapped(x, group, launch, lambda grad: self._return(grad, group))
+        """The tokens travel on the EP group, and their few choices and weights on another."""
+        timing = Timing() if group is self._ep else Timing(duration=0)
+        return overlapped(
+            x, group, partial(self._start, group=group), partial(self._return, group=group), timing=timing
+        )
 
     def back(self, rows: Tensor) -> Step[Tensor]:
         return overlapped(rows, self._ep, lambda x: self._return(x, self._ep), lambda x: self._send(x, self._ep))
+
+    def _start(self, x: Tensor, group: Group) -> Pending:
+        return self._send(x, group)
 
     def _send(self, x: Tensor, group: Group) -> Pending:
         send, receive, _ = self.sizes
@@ -78,6 +65,31 @@ class Trip:
         return group.all_to_all(rows, self.sizes.receive, self.sizes.send).then(self._unpack)
 
 
+class CountedDispatch(TokenDispatch):
+    """Sends no padding, since the host reads every rank's counts."""
+
+    def __init__(self, mesh: Mesh, pack: Pack, unpack: Unpack, counts: Tensor, own: range) -> None:
+        """`counts` has the tokens for each rank, and then the choices of each expert, of which this rank has `own`."""
+        super().__init__(mesh, pack, unpack, None)
+        self._own = slice(mesh.ep.size + own.start, mesh.ep.size + own.stop)
+        self._counting = mesh.ep_counts.all_gather(counts[None])
+
+    @cached_property
+    def sizes(self) -> Sizes:  # type: ignore[override]
+        table, ranks, rank = self._counting.wait(), self._ep.size, self._ep.rank
+        read = torch.cat([table[rank, :ranks], table[:, rank], table[:, self._own].sum()[None]]).tolist()
+        return Sizes(read[:ranks], read[ranks:-1], read[-1])
+
+    def arrived(self) -> Tensor:
+        """Returns the number of choices of each of this rank's experts, on the device."""
+        return self._counting.wait()[:, self._own].sum(0)
+
+    def _start(self, x: Tensor, group: Group) -> Pending:
+        if side := side_stream(x.device):
+            return DeferredCollective(lambda: self._send(x, group), side, group.link)
+        return self._send(x, group)
+
+
 @cache
 def side_stream(device: torch.device) -> torch.cuda.Stream | None:
     """None also on a GPU with one hardware queue, where a late launch would start behind all that came before."""
@@ -85,7 +97,7 @@ def side_stream(device: torch.device) -> torch.cuda.Stream | None:
     return torch.cuda.Stream(device, priority=-1) if queues else None
 
 
-class Late(Pending):
+class DeferredCollective(Pending):
     """Launched just before the next collective or its own wait. On the device it follows only what came before it.
 
     NCCL starts collectives in the order of their launch, even those of different groups. Behind a later one, this

@@ -1,9 +1,9 @@
 """All of a rank's weights and gradients, in buckets, and when each bucket moves.
 
 A *unit* is the embedding, a layer or the head; it has one bucket for each pair of groups that its weights use.
-A unit's weights are gathered once for all slices, one unit ahead of their use. Its gradients leave when the last
-slice has left it in backward, behind its weight gradients. These moments are places in the autograd graph, the same
-on every rank, so the order of launches never depends on timing.
+The step's program says what moves at each unit. Weights are gathered once for all slices, and gradients leave when
+the last slice has left the unit in backward, behind its weight gradients. These moments are places in the autograd
+graph, the same on every rank, so the order of launches never depends on timing.
 """
 
 from collections import deque
@@ -19,6 +19,7 @@ from megatron.parallel.initial import initialise
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shards import Records, Shard
 from megatron.spec.buckets import Slot
+from megatron.spec.program import Schedule, Task, Visit, visits
 
 _SCATTERS_IN_FLIGHT = 2  # units; each holds a copy of its whole gradients
 
@@ -115,28 +116,23 @@ class Store:
 
 
 class WeightPrefetch:
-    """One micro-batch's way through consecutive units, and back.
+    """Moves the weights and gradients of one micro-batch's way through a stage and back, as the program's visits say.
 
     The first slice calls `enter` and the last calls `leave`. Backward mirrors that, so a hook on what `leave` saw
     fires before any of the unit's work, and a hook on what `enter` saw fires after all of it.
     """
 
-    def __init__(self, store: Store, units: Sequence[str], *, final: bool, turns_back: bool) -> None:
-        """`final`: the step's last micro-batch. `turns_back`: backward follows forward at once."""
-        self._store, self._units, self._final = store, units, final
-        self._kept_from = len(units) - 2 if turns_back else len(units)
-        # The next micro-batch follows this backward at once, and nothing would overlap its first gathers.
-        self._goes_again = turns_back and not final and units[0] == "embedding"
-        self._idle = store.mesh.layout.zero_stage == 0 and not final
-        self._unreduced = set(range(len(units)))
-        self._forward_over = False
+    def __init__(self, store: Store, units: Sequence[str], forward: Task, schedule: Schedule) -> None:
+        self._store, self._units, self._task, self._schedule = store, units, forward, schedule
+        self._idle = schedule.zero_stage == 0 and not forward.final
+        self._forward = [] if self._idle else visits(forward, schedule)
+        self._backward: list[Visit] = []
+        self._unfinished = set(range(len(units)))
 
     def enter(self, index: int, x: Tensor) -> None:
         if self._idle:
             return
-        self._acquire(index)
-        if index + 1 in self._unreduced:
-            self._request(index + 1)
+        self._arrive(self._forward[index])
         if torch.is_grad_enabled() and x.requires_grad:
             x.register_hook(lambda _: self._done(index))
 
@@ -146,46 +142,48 @@ class WeightPrefetch:
         recorded = torch.is_grad_enabled() and x.requires_grad
         if recorded:
             x.register_hook(lambda _: self._begin(index))
-        if not (recorded and (self._forward_over or index >= self._kept_from)):
+        if not recorded or (self._forward[index].frees and not self._backward):
             self._release(index)
 
-    def turn_back(self) -> None:
+    def turn_back(self, backward: Task) -> None:
         """Backward starts. A unit that runs forward from now on is being recomputed, and keeps its weights."""
-        self._forward_over = True
+        self._task = backward
+        self._backward = [] if self._idle else visits(backward, self._schedule)
 
     def finish(self) -> None:
         """Backward has ended. Launches what is left, such as the embedding's gradients."""
         if not self._idle:
-            for index in sorted(self._unreduced, reverse=True):
+            for index in sorted(self._unfinished, reverse=True):
                 self._done(index)
         self._store.mesh.link.deferred.run_all()
 
     def _begin(self, index: int) -> None:
-        for bucket in self._store.used[self._units[index]]:
+        for bucket in self._buckets(index):
             bucket.open_grads()
-        if self._reads_weights_in_backward(index):
-            self._acquire(index)
-        if index > 0 and (self._reads_weights_in_backward(index - 1) or self._goes_again):
-            self._request(index - 1)
+        self._arrive(self._backward[index])
 
     def _done(self, index: int) -> None:
-        self._unreduced.remove(index)
-        if not (self._goes_again and index == 1):
-            self._release(index)
-        self._store.mesh.link.deferred.add(partial(self._store.reduce, self._units[index], self._final))
+        self._unfinished.remove(index)
+        self._release(index)
+        if self._backward[index].sums:
+            unit = self._units[index]
+            self._store.mesh.link.deferred.add(partial(self._store.reduce, unit, self._task.final), unit=unit)
 
-    def _reads_weights_in_backward(self, index: int) -> bool:
-        return self._units[index] != "embedding"
-
-    def _request(self, index: int) -> None:
-        for bucket in self._store.used[self._units[index]]:
-            bucket.request(index)
-
-    def _acquire(self, index: int) -> None:
-        self._request(index)
-        for bucket in self._store.used[self._units[index]]:
-            bucket.acquire(index)
+    def _arrive(self, visit: Visit) -> None:
+        slot = self._task.slot
+        if visit.reads:
+            for bucket in self._buckets(visit.unit):
+                bucket.request((slot, visit.unit))
+            for bucket in self._buckets(visit.unit):
+                bucket.acquire((slot, visit.unit))
+        for user, unit in visit.gathers:
+            if user != slot or unit in self._unfinished:  # a rerun does not fetch what backward has left
+                for bucket in self._buckets(unit):
+                    bucket.request((user, unit))
 
     def _release(self, index: int) -> None:
-        for bucket in self._store.used[self._units[index]]:
-            bucket.release(index)
+        for bucket in self._buckets(index):
+            bucket.release((self._task.slot, index))
+
+    def _buckets(self, index: int) -> list[Bucket]:
+        return self._store.used[self._units[index]]

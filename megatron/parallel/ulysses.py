@@ -54,5 +54,12 @@ class Ulysses:
         """[all tokens, own heads x width] to [own tokens, all heads x width]."""
         own, widths = tokens[self._cp.rank], [heads * self._width for heads in self._queries]
         send, receive = [count * len(self.heads) for count in tokens], [own * heads for heads in self._queries]
+        self._count_attention()
+        if out.requires_grad:
+            out.register_hook(self._count_attention)
         received = yield from domino.all_to_all(out.reshape(-1, self._width), self._cp, send, receive)
         return side_by_side(received.flatten(), own, widths)
+
+    def _count_attention(self, _: Tensor | None = None) -> None:
+        """Attention is all that lies between the two all-to-alls, and it hides a collective as a matmul does."""
+        self._cp.link.clock += 1

@@ -6,16 +6,15 @@ or NCCL's buffers. GPUs and CPUs differ in what their kernels store, and in how 
 """
 
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 from megatron.planner.muon import muon_buffers
+from megatron.planner.open_passes import most_open, schedule_of, stored_by_chunk
 from megatron.planner.rank import RankPlan
 from megatron.planner.state import State
 from megatron.spec.graphs import uses_graphs
 from megatron.spec.load import Load
 from megatron.spec.model import LayerSpec, Unit
-from megatron.spec.schedule import forwards_ahead, recompute_groups
 
 
 class Memory(NamedTuple):
@@ -52,13 +51,9 @@ def beside_graphs(rank: RankPlan) -> float:
 def _moments(rank: RankPlan, load: Load) -> list[tuple[float, float]]:
     layout, layers, sizes = rank.layout, rank.spec.kinds, {unit: unit.stored(load) for unit in rank.units}
     reruns = [sum(sizes[layers[layer]] for layer in group) for group in rank.recomputed]
-    by_chunk = [
-        sum(sizes[unit] for unit in units if unit is not rank.head)
-        + sum(load.stream - sum(sizes[layers[i]] for i in group) for group in recompute_groups(rank.config, stage))
-        + load.stream * (rank.head not in units)  # its output
-        for units, stage in zip(rank.chunks, rank.stages)
-    ]
-    stored, held = sum(by_chunk), _most_open(rank, by_chunk) + 2 * (layout.pp > 1) * load.stream
+    schedule = schedule_of(rank.config, layout, load.gpu)
+    stored = sum(stored_by_chunk(rank, load))
+    held = most_open(rank, load, schedule) + (2 * load.stream if layout.pp > 1 else 0)
 
     order, buffers = rank.order[::-1], _Buffers(rank, load)
     working = max(reruns, default=0) + max([0.0, *(u.working(load) for u in sizes if isinstance(u, LayerSpec))])
@@ -73,22 +68,6 @@ def _moments(rank: RankPlan, load: Load) -> list[tuple[float, float]]:
         if rank.last < at < len(order) - rank.first:
             moments.append((left + each + working, buffers.inside(order, at)))
     return moments
-
-
-def _most_open(rank: RankPlan, sizes: list[float]) -> float:
-    """What the passes that wait for their backward hold at most, if each chunk's holds this much."""
-    run = min(rank.layout.pp, rank.microbatches)  # passes of one chunk in a row
-    ahead = forwards_ahead(rank.pp_rank, rank.layout.pp, len(sizes)) + 1
-    ahead = min(ahead, passes := rank.microbatches * len(sizes))
-    forward, backward = ([0.0, *accumulate(order)] for order in (sizes, sizes[::-1]))
-
-    def total(sums: list[float], count: int) -> float:
-        rounds, chunk = divmod(count // run, len(sizes))
-        return run * (rounds * sums[-1] + sums[chunk]) + count % run * (sums[chunk + 1] - sums[chunk])
-
-    # The sum repeats every round, and turns only where forward or backward moves to another chunk.
-    turns = {min(at * run + shift, passes - ahead) for at in range(len(sizes)) for shift in (0, -ahead % run)}
-    return max(total(forward, ahead + done) - total(backward, done) for done in turns)
 
 
 class _Buffers:

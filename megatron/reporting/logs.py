@@ -50,6 +50,7 @@ class Logs:
             tokens_per_s=tokens_per_s,
             exposed_comm_s=fmean(vitals.exposed_comm_s for vitals in ranks),
             slices=result.slices,
+            paired=result.paired,
             params_held=job.params_held,
             global_batch_size=batch,
             loss_scale=result.loss_scale,

@@ -17,6 +17,7 @@ class Step:
     tokens_per_s: float
     exposed_comm_s: float  # the mean over ranks
     slices: int
+    paired: bool
     params_held: int
     global_batch_size: int
     loss_scale: float

@@ -9,6 +9,13 @@ from megatron.spec.load import Load
 from megatron.spec.sublayers import MlpSpec, Part
 from megatron.spec.weights import Stack, Weight
 
+LEAST_MARGIN = 1 / 32  # of the experts' buffers inside CUDA graphs, over the largest count that has been seen
+
+
+def with_margin(count: float, margin: float = LEAST_MARGIN) -> int:
+    """Returns the rows of a buffer for about `count`, with four standard deviations of a random router on top."""
+    return 16 * max(math.ceil((count * (1 + margin) + 4 * math.sqrt(count)) / 16), 1)
+
 
 @dataclass(frozen=True)
 class MoeSpec(Part):

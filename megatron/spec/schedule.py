@@ -1,10 +1,11 @@
-"""How a job's passes are arranged: its slices, when they yield, what is recomputed, and a pipeline's warm-up."""
+"""How a job's passes are arranged: its slices, when they yield, and what is recomputed."""
 
 from domino.slices import SplitDim
 from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.spec.experts import MoeSpec
 from megatron.spec.model import spec_of
+from megatron.spec.program import Schedule
 
 CLOSING_CHUNKS = 4
 Split = tuple[SplitDim, int]
@@ -72,7 +73,9 @@ def recompute_groups(config: Config, layers: range) -> list[range]:
     return [layers[start : start + size] for start in range(0, len(layers), size)]
 
 
-def forwards_ahead(rank: int, ranks: int, chunks: int) -> int:
-    """A pipeline rank's warm-up: the forward passes that it runs before it alternates with backward."""
-    behind = ranks - 1 - rank
-    return behind if chunks == 1 else 2 * behind + (chunks - 1) * ranks
+def one_forward_one_backward(config: Config, layout: Layout) -> Schedule:
+    """Returns the job's schedule with no weight gradient postponed."""
+    units = [len(layers) for layers in layout.stage_layers()]
+    units[0] += 1  # the embedding
+    units[-1] += 1 + (config.model.mtp_num_layers or 0)  # the head, and the depths of multi-token prediction
+    return Schedule(tuple(units), layout.pp, layout.zero_stage, config.parallel.pair_micro_batches == "on")

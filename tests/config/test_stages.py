@@ -7,9 +7,6 @@ from hypothesis import strategies as st
 from megatron.config.layout import Layout
 from megatron.config.notices import notices
 from megatron.errors import UserError
-from megatron.parallel.pipeline import tasks_of
-from megatron.planner.memory import _most_open
-from megatron.planner.rank import RankPlan
 from megatron.planner.report import describe
 from tests.config.jobs import job, refusal
 
@@ -88,16 +85,3 @@ def test_start_up_says_what_does_not_go_as_written():
     assert f"{EMBEDDING} ({FIRST} is given)." in notices(job(f"{PP} 2 {FIRST} 1 {EMBEDDING} {LOSS}", 2))[0]
     assert "runs on the last stage" in notices(job(f"{PP} 2 {MTP} {LAYOUT} Ett|tt|m|L", 2))[0]
     assert notices(job(f"{PP} 2 {MTP} {LAYOUT} Ett|ttmL", 2)) == ()
-
-
-@pytest.mark.parametrize("sizes", [[5], [1, 1, 1], [9, 0, 2], [0, 1, 7], [3, 8]])
-@pytest.mark.parametrize("count", [2, 3, 6, 15])
-def test_the_plan_follows_the_schedule_through_uneven_chunks(sizes, count):
-    flags = f"{PP} 3 --num-layers 9 {CHUNKS} {len(sizes)} --global-batch-size {2 * count} --padded-vocab-size 128"
-    config = job(flags, 3)
-    for rank in RankPlan.all_of(config, Layout.of(config, 3)):
-        held = [0]
-        for task in tasks_of(rank.pp_rank, 3, len(sizes), count, True):
-            held.append(held[-1] + sizes[task.stage // 3] * (-1 if task.backward else 1))
-        found = _most_open(rank, sizes)
-        assert found == max(held) if count >= 3 else max(held) <= found <= count * sum(sizes)

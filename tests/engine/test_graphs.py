@@ -32,11 +32,20 @@ class Dropping(Block):
 
 
 def test_which_jobs_can_be_captured():
-    for more in (f"{PP} 2", "--zero-stage 2", "--num-experts 2", "--reset-attention-mask"):
-        assert obstacle(Case(2, more).config)
+    for more in (
+        f"{PP} 2",
+        "--zero-stage 2",
+        "--num-experts 2 --expert-model-parallel-size 2",
+        "--attention-dropout 0.1",
+    ):
+        assert obstacle(Case(2, more, precision="--bf16").config) is None
+    for more in ("--num-experts 2 --fused-kernels off", f"{PP} 2 --compile"):
+        assert obstacle(Case(2, more, precision="--bf16").config)
     config, env = Case(2, f"{TP} 2 --hidden-dropout 0.1").config, {}
     startup.prepare_cuda(config, env, old_gpu=True)
-    assert high_priority_groups(config) == ("tp", "cp") and not high_priority_groups(config.replace(cuda_graphs="off"))
+    assert high_priority_groups(config) == ("tp", "cp", "ep") and not high_priority_groups(
+        config.replace(cuda_graphs="off")
+    )
     assert obstacle(config) is None and "CUDA_DEVICE_MAX_CONNECTIONS" not in env and env["NCCL_GRAPH_REGISTER"] == "0"
 
 
@@ -92,5 +101,5 @@ def test_the_plan_counts_what_runs_beside_the_graphs(capsys):
 
     partial_gradients = 8 * 24 * (2 * 6 + 2)  # TP ranks sum a copy of the norms' and output biases', in the update
     assert peak("--cuda-graphs off") + partial_gradients == peak("--eval-iters 0") < peak("")
-    train(f"{SMALL} --dry-run --zero-stage 2".split())
-    assert "CUDA graphs: off, since ZeRO 2" in capsys.readouterr().out
+    train(f"{SMALL} --dry-run --num-experts 2 --fused-kernels off".split())
+    assert "CUDA graphs: off, since experts without" in capsys.readouterr().out

@@ -11,9 +11,9 @@ from benchmarks import recorded
 from benchmarks.gpu_parts.jobs import LLAMA_8B, QWEN_MOE_SHORT, TP
 from megatron.config.fit import USABLE
 from megatron.errors import UserError
-from megatron.parallel.pipeline import tasks_of
 from megatron.planner.cluster import Cluster
 from megatron.planner.step import pipeline_seconds
+from megatron.spec.program import Schedule, rounds_of
 from megatron.trainer.dry_run import dry_run
 from megatron.trainer.main import train
 from tests.config.jobs import job, without
@@ -47,16 +47,17 @@ def test_runs_on_an_h100_are_predicted_within_15_percent():
 def played(busy, count, chunks, hop):
     """The end of the trainer's own order of tasks, if backward takes twice as long as forward."""
     ranks, ends = len(busy), {}
-    queues, clocks = [deque(tasks_of(rank, ranks, chunks, count, True)) for rank in range(ranks)], [0.0] * ranks
+    schedule, clocks = Schedule((1,) * ranks * chunks, ranks), [0.0] * ranks
+    queues = [deque(t.name for each in rounds_of(schedule, rank, count) for t in each.tasks) for rank in range(ranks)]
     while any(queues):
         for rank, queue in enumerate(queues):
             while queue:
                 task = queue[0]
-                source = task._replace(stage=task.stage + (1 if task.backward else -1))
+                source = task._replace(stage=task.stage + (1 if task.kind == "backward" else -1))
                 if 0 <= source.stage < ranks * chunks and source not in ends:
                     break
                 start = max(clocks[rank], ends[source] + hop if source in ends else 0)
-                clocks[rank] = ends[queue.popleft()] = start + busy[rank] / chunks * (1 + task.backward) / 3
+                clocks[rank] = ends[queue.popleft()] = start + busy[rank] / chunks * (1 + (task.kind == "backward")) / 3
     return max(clocks)
 
 

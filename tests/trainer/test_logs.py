@@ -27,6 +27,7 @@ STEP = Step(
     tokens_per_s=640,
     exposed_comm_s=0.01,
     slices=2,
+    paired=False,
     params_held=1,
     global_batch_size=8,
     loss_scale=1.0,

@@ -13,7 +13,7 @@ from megatron.trainer.main import main, train
 from tests.trainer.jobs import TINY, flags, rows
 
 STUCK = ["--fp16", "--initial-loss-scale", 1e9, "--min-loss-scale", 1e9, "--global-batch-size", 2]
-GOOD = StepResult(4.0, 1.0, False, True, 1.0, 0.0, 1, {}, {})
+GOOD = StepResult(4.0, 1.0, False, True, 1.0, 0.0, 1, False, {}, {})
 OVERFLOW = replace(GOOD, grad_norm=torch.inf, skipped=True, finite=False)
 
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from domino import Step
 from domino.linear import Operand
 from domino.scheduler import together
-from domino.slices import cut
+from domino.slices import cut, share
 from megatron.fused.expert_reference import count
 from megatron.model.context import Context
 from megatron.model.mlp import MLP
 from megatron.model.moe.experts import Experts
 from megatron.model.moe.router import Router
 from megatron.model.parts import Parts
-from megatron.parallel.experts import Trip
+from megatron.parallel.experts import CountedDispatch, Sizes, TokenDispatch
 from megatron.parallel.layers import Parameters, in_chunks
 from megatron.spec.experts import MoeSpec
 from megatron.spec.sublayers import AffineSpec
@@ -28,7 +28,7 @@ from megatron.spec.sublayers import AffineSpec
 class MoE(nn.Module):
     def __init__(self, parts: Parts, spec: MoeSpec, closing_chunks: int = 1) -> None:
         super().__init__()
-        self._closing_chunks = closing_chunks
+        self._closing_chunks, self._layer = closing_chunks, spec.layer.depth
         mesh, gate = parts.mesh, AffineSpec(spec.shared_gate())
         self._parts, self.router, self.experts = parts, Router(parts, spec), Experts(parts, spec.experts)
         self.shared = MLP(parts, spec.shared) if spec.shared else None
@@ -48,26 +48,43 @@ class MoE(nn.Module):
             out = (yield from self.experts(tokens, choices, weights, counts, choices.numel()))(None)
             shared = yield from self._shared(tokens)
         else:
-            trip, k = self._trip(choices, counts), choices.shape[1]
-            notes = torch.cat([weights, choices.to(weights.dtype)], 1)
-            going = [trip.there(notes, mesh.ep_counts), trip.there(tokens, mesh.ep), self._shared(tokens)]
+            dispatch, sent = self._dispatch(choices, counts, context)
+            notes = torch.cat(
+                [weights, (choices + 1).to(weights.dtype)], 1
+            )  # a row of padding, all zeros, chooses none
+            going = [dispatch.there(notes, mesh.ep_counts), dispatch.there(tokens, mesh.ep), self._shared(tokens)]
             notes, out, shared = yield from together(going)
-            work = self.experts(out, notes[:, k:].long(), notes[:, :k], trip.arrived(), trip.sizes.choices)
+            weights, chosen = notes.chunk(2, 1)
+            choices = chosen.long() - 1
+            counts = self._arrived(dispatch, choices, sent, context)
+            work = self.experts(out, choices, weights, counts, dispatch.sizes.choices)
             del out
             sums, chunks = (yield from work), self._closing_chunks if context.slice.closes else 1
-            step = trip.back(sums(None)) if chunks == 1 else in_chunks(sums, trip.back, tokens.shape[1], chunks, mesh)
+            step = (
+                dispatch.back(sums(None))
+                if chunks == 1
+                else in_chunks(sums, dispatch.back, tokens.shape[1], chunks, mesh)
+            )
             del sums
             out = yield from step
         step = (residual.from_own_tokens if self.folded else residual.collect)(out + shared if self.shared else out)
         del out, shared
         return (yield from step)
 
-    def _trip(self, choices: Tensor, counts: Tensor) -> Trip:
-        mesh, kernels = self._parts.mesh, self._parts.kernels.experts
+    def _dispatch(self, choices: Tensor, counts: Tensor, context: Context) -> tuple[TokenDispatch, Tensor]:
+        """Returns the tokens' way to their experts, and how many go to each rank."""
+        mesh, kernels, limits = self._parts.mesh, self._parts.kernels.experts, self._parts.dispatch_limits
         ranks = self._owners[choices].flatten(1).sort().values
         ranks[:, 1:].masked_fill_(ranks[:, 1:] == ranks[:, :-1], mesh.ep.size)  # a token goes to a rank once
         tokens = count(ranks, mesh.ep.size)
-        order = kernels.sort(ranks, 0, tokens, len(ranks) * min(ranks.shape[1], mesh.ep.size), 1)
+        if limits.padding:
+            each, rows = limits.sizes(
+                self._layer, self._most_tokens(context), min(choices.shape[1], len(self.experts.own))
+            )
+            sizes = Sizes([each] * mesh.ep.size, [each] * mesh.ep.size, rows)
+            order = kernels.sort(ranks, 0, torch.full_like(tokens, each), each * mesh.ep.size, 1)
+        else:
+            order = kernels.sort(ranks, 0, tokens, len(ranks) * min(ranks.shape[1], mesh.ep.size), 1)
 
         def pack(x: Tensor, rows: int) -> Tensor:
             return kernels.gather(x, order._replace(sources=order.sources[:rows]))
@@ -75,7 +92,28 @@ class MoE(nn.Module):
         def unpack(rows: Tensor) -> Tensor:
             return kernels.combine(rows, order)
 
-        return Trip(mesh, torch.cat([tokens, counts]), self.experts.own, pack, unpack)
+        if limits.padding:
+            return TokenDispatch(mesh, pack, unpack, sizes), tokens
+        return CountedDispatch(mesh, pack, unpack, torch.cat([tokens, counts]), self.experts.own), tokens
+
+    def _arrived(self, dispatch: TokenDispatch, choices: Tensor, sent: Tensor, context: Context) -> Tensor:
+        """Returns the number of choices of each of this rank's experts, and tells the limits of the counts."""
+        limits, own = self._parts.dispatch_limits, self.experts.own
+        if isinstance(dispatch, CountedDispatch):
+            counts = dispatch.arrived()
+            if limits.watching:
+                limits.note(self._layer, self._most_tokens(context), sent.max(), counts.sum())
+            return counts
+        counts = count((choices - own.start + 1).clamp(0, len(own) + 1), len(own) + 1)[1:]
+        most, total = sent.max(), counts.sum()
+        limits.note(self._layer, self._most_tokens(context), most, total)
+        overflows = (most > dispatch.sizes.send[0]) | (total > dispatch.sizes.choices)
+        limits.overflows.add_(overflows)
+        return counts.masked_fill(overflows, 0)  # the step will run again, and until then stays within its buffers
+
+    def _most_tokens(self, context: Context) -> int:
+        """Returns the most tokens of this slice that any rank routes."""
+        return len(share(max(context.token_counts), self._parts.mesh.tp.size if self.folded else 1, 0))
 
     def _shared(self, tokens: Tensor) -> Step[Tensor]:
         """A step that never yields, so that it can run under the tokens' all-to-all. Without one, an empty result."""

@@ -1,0 +1,131 @@
+"""Memory for CUDA graphs that leave tensors to later graphs, as a pipeline's forward does to its backward.
+
+Graphs that share a pool overwrite each other's tensors unless they replay in the order of their capture, and a pool
+for each open micro-batch would hold a pass's temporaries many times over. So only what *survives* a graph goes to its
+owner's pool, and all else to the shared one. An eager rehearsal shows which operators' results survive.
+
+An owner's pool holds nothing else, so every graph that fills it lays it out alike, and any later graph can read it.
+Each capture checks both: that nothing survives in the shared pool, and that the addresses are those seen before.
+"""
+
+import gc
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import UntypedStorage
+
+from domino import private
+
+SMALL, ROUNDING = 2**20, 512  # bytes. PyTorch's allocator keeps small tensors apart, in blocks of twice that size.
+
+
+class Owner(NamedTuple):
+    """The piece of work that is running."""
+
+    pool: Hashable  # pieces that are never open at the same time may share one
+    layout: Hashable  # equal for pieces that leave the same tensors in that pool
+
+
+class Moved(RuntimeError):
+    """A graph left its tensors elsewhere than an earlier one. A pool that has stopped growing cannot do that."""
+
+
+class _Made(NamedTuple):
+    call: tuple[Any, int]  # an operator, and how often it had been called
+    owner: Owner
+    storage: weakref.ref[UntypedStorage]
+
+
+class _Watch(private.TorchDispatchMode):
+    """Notes every new storage. Each operator runs inside `around(call)`."""
+
+    def __init__(self, owner: Callable[[], Owner], around: Callable[[tuple[Any, int]], AbstractContextManager]) -> None:
+        super().__init__()
+        self._owner, self._around, self._calls = owner, around, Counter[Any]()
+        self._made: list[_Made] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        call = func, self._calls[func]
+        self._calls[func] += 1
+        with self._around(call):
+            result = func(*args, **(kwargs or {}))
+        old = {id(storage) for storage in private.storages((args, kwargs))}
+        for storage in private.storages(result):
+            if id(storage) not in old:  # the host's too: in a capture, attention returns its seed on the device
+                self._made.append(_Made(call, self._owner(), weakref.ref(storage)))
+        return result
+
+    def survivors(self) -> list[_Made]:
+        gc.collect()
+        return [each for each in self._made if _size(each)]
+
+
+def _size(made: _Made) -> int:
+    storage = made.storage()
+    return 0 if storage is None else storage.nbytes() + -storage.nbytes() % ROUNDING
+
+
+class Survivors:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._calls: dict[Hashable, set[tuple[Any, int]]] = {}  # by the kind of graph
+        self._open: list[_Made] = []
+        self._sizes: dict[Hashable, tuple[int, int]] = {}  # by layout: bytes in large tensors, and in small ones
+        self._pools: dict[Hashable, Any] = {}
+        self._addresses: dict[Owner, list[int]] = {}
+
+    @contextmanager
+    def rehearsing(self, kind: Hashable, owner: Callable[[], Owner]) -> Iterator[None]:
+        """Surrounds an eager run of work that graphs of this kind will repeat, operator for operator."""
+        with _Watch(owner, lambda _: nullcontext()) as watch:
+            yield
+        survivors = watch.survivors()
+        self._calls[kind], self._open = {each.call for each in survivors}, [*filter(_size, self._open), *survivors]
+        for pool, layout in {each.owner for each in survivors}:
+            sizes = [_size(each) for each in self._open if each.owner.pool == pool]
+            large = sum(size for size in sizes if size > SMALL)
+            self._sizes[layout] = large, sum(sizes) - large
+
+    def reserve(self, owners: set[Owner]) -> None:
+        """Gives each pool one block for the most that it will hold. Call it on the stream of the captures."""
+        for pool in dict.fromkeys(owner.pool for owner in owners if owner.pool not in self._pools):
+            sizes = [self._sizes.get(owner.layout, (0, 0)) for owner in owners if owner.pool == pool]
+            large, small = map(max, zip(*sizes))
+            self._pools[pool] = private.new_pool(self._device)
+            with private.allocating_in(self._pools[pool], self._device):
+                wanted = [large, *[SMALL] * (small // SMALL + 1)]
+                blocks = [torch.empty(size, dtype=torch.uint8, device=self._device) for size in wanted]
+            del blocks
+
+    @contextmanager
+    def placing(self, kind: Hashable, owner: Callable[[], Owner]) -> Iterator[None]:
+        """Surrounds the work inside a capture."""
+        lasting = self._calls[kind]
+
+        def around(call: tuple[Any, int]) -> AbstractContextManager:
+            return private.allocating_in(self._pools[owner().pool], self._device) if call in lasting else nullcontext()
+
+        with _Watch(owner, around) as watch:
+            yield
+        found: dict[Owner, list[int]] = {}
+        for call, made_by, storage in watch.survivors():
+            if call not in lasting:
+                raise RuntimeError(f"a result of {call[0]} outlives its graph, and did not in the rehearsal")
+            if (alive := storage()) is not None and alive.device == self._device:
+                found.setdefault(made_by, []).append(alive.data_ptr())
+        if any(self._addresses.setdefault(made_by, addresses) != addresses for made_by, addresses in found.items()):
+            raise Moved("two graphs keep a micro-batch's activations at different addresses")
+
+    def forget_addresses(self) -> None:
+        self._addresses.clear()
+
+    def release(self) -> None:
+        for pool in self._pools.values():
+            private.release_pool(pool, self._device)
+        for table in (self._pools, self._calls, self._sizes):
+            table.clear()
+        self.forget_addresses()
