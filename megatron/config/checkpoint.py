@@ -107,6 +107,7 @@ class CheckpointConfig:
                 "--ckpt-step": self.ckpt_step is not None,
                 "--use-checkpoint-args": self.use_checkpoint_args,
                 "--exit-on-missing-checkpoint": self.exit_on_missing_checkpoint,
+                "--finetune": self.finetune,
                 "--extend-vocab": self.extend_vocab,
             }
             found += [f"{name} needs --load or --pretrained-checkpoint." for name, on in needy.items() if on]

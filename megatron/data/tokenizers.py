@@ -15,7 +15,7 @@ from typing import Any
 
 from megatron.config.checkpoint import hub_advice, hub_name
 from megatron.config.data import TokenizerConfig
-from megatron.config.flag import option
+from megatron.config.flag import option, quoted
 from megatron.data.byte_level import CLASSES, as_class, read_pair
 from megatron.data.hub import once_a_node
 from megatron.errors import UserError, summary
@@ -51,6 +51,16 @@ class Tokenizer:
         """Says whether both have one token at that id. SentencePiece decodes its special pieces to no text."""
         name = self._name(token)
         return (name is not None and name == other._name(token)) or self.decode([token]) == other.decode([token])
+
+    def first_change(self, new: "Tokenizer", specials: bool) -> str | None:
+        """Describes the first token that is another in `new`. Without `specials`, special tokens may be renamed."""
+        if self.model is None or new.model is None:  # NullTokenizer stands for any tokens
+            return None
+        free: dict[int, Any] = {} if specials else getattr(self.model, "get_added_tokens_decoder", dict)()
+        for token in range(self.size):
+            if token not in free and not self.agrees(new, token):
+                return f"id {token} was {quoted(self.decode([token]))} and is {quoted(new.decode([token]))}"
+        return None
 
     def _name(self, token: int) -> str | None:
         name = getattr(self.model, "id_to_piece", None) or getattr(self.model, "id_to_token", None)

@@ -64,15 +64,11 @@ def _difference(origin: Origin, old: Tokenizer, new: Tokenizer) -> str | None:
                 return f"its {name} was {before} and is {now}"
         if old.model is not None and new.model is None:
             return "it is NullTokenizer, so later checkpoints would hold no copy of the real one"
-    if old.model is None or new.model is None:  # NullTokenizer stands for any tokens
-        return None
     if [path.read_bytes() for path in old.files] == [path.read_bytes() for path in new.files]:
         return None
-    special = () if strict else getattr(old.model, "get_added_tokens_decoder", tuple)()
-    for token in range(old.size):
-        if token not in special and not old.agrees(new, token):
-            return f"id {token} was {quoted(old.decode([token]))} and is {quoted(new.decode([token]))}"
-    if strict:
+    if change := old.first_change(new, specials=strict):
+        return change
+    if strict and old.model is not None:
         for text in SAMPLES:
             with suppress(ValueError):  # a tokenizer of whole words may lack these
                 if old.encode(text) != new.encode(text):
@@ -109,8 +105,10 @@ def new_tokens(origin: Origin, size: int, rows: int) -> tuple[range | None, list
             f"warning: the tokenizer of {source.path} is not here, so --extend-vocab cannot tell its padding rows from "
             f"its tokens. Any new token below id {saved} keeps the row that it finds."
         )
-    idle = (
-        f"warning: --extend-vocab has nothing to do: the tokenizer in {source.path} has all {size} tokens already. If "
-        "you added tokens to it in place, restore it, save the new one elsewhere, and pass that as --tokenizer-model."
-    )
-    return new, lines or [idle]
+    if not lines and not origin.resuming:
+        raise UserError(
+            f"--extend-vocab has nothing to do: the tokenizer in {source.path} has all {size} tokens already. If you "
+            "added tokens to it in place, restore it, save the new one elsewhere, and pass that as --tokenizer-model. "
+            "Otherwise drop the flag."
+        )
+    return new, lines

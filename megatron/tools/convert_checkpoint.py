@@ -48,9 +48,7 @@ class ConvertFlags:
         None, "With --to hf or megatron: the weights' type. Default: as stored."
     )
     allow_recipe_change: bool = flag(False, "Take a checkpoint of a Recipe's own block for the stock model.")
-    allow_tokenizer_change: bool = flag(
-        False, "With --to hf: export a tokenizer that may give other ids than training."
-    )
+    allow_tokenizer_change: bool = flag(False, "Write a tokenizer that may give other ids than training did.")
 
     def problems(self) -> list[str]:
         found = []
@@ -64,8 +62,6 @@ class ConvertFlags:
             found.append("Missing --to.")
         elif self.dtype and self.to in (None, "native"):
             found.append("--dtype is for --to hf or megatron: our format keeps every bit.")
-        if self.allow_tokenizer_change and self.to != "hf":
-            found.append("--allow-tokenizer-change is for --to hf: the other formats keep the tokenizer's own files.")
         return found
 
 
@@ -86,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         export.check_exportable(source)
     for notice in source.notices:
         print(notice, file=sys.stderr)
-    tokenizer, built = _tokenizer(source, named)
+    tokenizer, built = _tokenizer(source, named, flags.allow_tokenizer_change)
     reading = nullcontext() if inputs else naming_last_good(source.path)
     with (
         explaining(f"Cannot write --save {target}"),
@@ -109,8 +105,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"give Megatron --load {target} and the flags in {target / MEGATRON_FLAGS}")
 
 
-def _tokenizer(source: Source, named: TokenizerConfig) -> tuple[TokenizerConfig, Tokenizer | None]:
-    """The tokenizer's flags, and the tokenizer. Only one that the flags name must be there."""
+def _tokenizer(source: Source, named: TokenizerConfig, may_change: bool) -> tuple[TokenizerConfig, Tokenizer | None]:
+    """Returns the tokenizer's flags, and the tokenizer. Only one that the flags name must be there."""
     config = source.tokenizer if named == TokenizerConfig() else named
     try:
         built = build_tokenizer(config)
@@ -123,6 +119,12 @@ def _tokenizer(source: Source, named: TokenizerConfig) -> tuple[TokenizerConfig,
         raise UserError(
             f"The tokenizer has {built.size} tokens and {source.path} has {source.model.vocab_size} embedding rows. "
             "Name the tokenizer that the model was trained with."
+        )
+    own = tokenizer_files.available(source.tokenizer) if config is named and not may_change else None
+    if own and (change := own.first_change(built, specials=False)):
+        raise UserError(
+            f"The tokenizer is not the one that {source.path} was trained with: {change}. Drop the tokenizer's flags "
+            "to write its own, or pass --allow-tokenizer-change."
         )
     return config, built
 

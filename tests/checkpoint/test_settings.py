@@ -148,6 +148,13 @@ def test_training_and_conversion_both_name_it(chat, tmp_path, capsys):
         assert f"nothing here follows logit_scale '2' in {path}" in capsys.readouterr().err
 
 
+def test_a_key_that_the_models_own_code_may_follow_is_refused(chat, tmp_path):
+    own = {"logit_scale": 2, "auto_map": {"AutoModelForCausalLM": "modeling.Own"}}
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((chat / "config.json").read_text()) | own))
+    with pytest.raises(UserError, match=r"logit_scale '2'.*modelling code of its own"):
+        open_checkpoint(str(tmp_path))
+
+
 def test_no_export_is_one_that_transformers_rejects():
     uneven = dict(hidden_size=34, kv_channels=8)
     config = config_from_flags(replace(LLAMA_MODEL, **uneven), DENSE)
@@ -171,8 +178,9 @@ def test_new_tokens_start_at_the_mean_on_padding_rows_too(tmp_path, capsys, size
     for key in (("weight", "embedding.weight"), ("weight", "output.weight")):
         assert torch.equal(new[key][:50], old[key][:50]) and torch.equal(new[key][size:56], old[key][size:56])
         torch.testing.assert_close(new[key][50:size], old[key][:50].mean(0).expand(size - 50, -1))
-    train(*more, "--extend-vocab", *keeping(tmp_path / "new"))
-    assert "--extend-vocab has nothing to do" in capsys.readouterr().err
+    train(*more, "--extend-vocab", *keeping(tmp_path / "new"))  # a restart
+    with pytest.raises(UserError, match="--extend-vocab has nothing to do"):
+        train(*more, "--extend-vocab --pretrained-checkpoint", tmp_path / "new")
 
 
 def test_extending_says_so_when_it_cannot_tell_padding_from_tokens(chat, tmp_path, capsys):

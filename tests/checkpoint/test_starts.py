@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 
 from megatron.api import Recipe
+from megatron.checkpoint import open_checkpoint
 from megatron.config import parse
 from megatron.config.checkpoint import hub_name
 from megatron.data import hub
@@ -17,6 +18,7 @@ from megatron.tools import convert_checkpoint, generate, train_tokenizer
 from megatron.trainer import main as trainer
 from tests.checkpoint.runs import GPT, TOKENS, curve, keeping, names, train, words
 from tests.checkpoint.tokenizer_zoo import PROSE
+from tests.trainer import jobs
 
 JOB = f"{GPT} --num-layers 1 --global-batch-size 2 --train-iters 6 --lr-warmup-iters 2"
 ROPE = "--position-embedding-type rope --rotary-base 50 --use-rope-scaling --norm-epsilon 0.1 --disable-bias-linear"
@@ -59,6 +61,15 @@ def test_a_restart_repeats_nothing_that_was_meant_for_the_first_start(saved, run
     assert curve(run) == curve(unbroken) and iterations(run)[-1] == 6
 
 
+@pytest.mark.slow
+def test_every_rank_says_that_a_run_is_unfinished_and_the_restart_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", "1")
+    for _ in range(2):
+        with jobs.job(tmp_path, 2, "--no-load-optim") as ranks:
+            assert ranks.wait() == [75, 75] and "with status 75" in ranks.output and "error" not in ranks.output
+    assert open_checkpoint(str(tmp_path / "save")).counters["steps"] == 2
+
+
 def test_a_restart_without_a_saved_optimizer_keeps_the_schedule(run):
     for _ in range(3):
         train(JOB, *keeping(run, 1), "--no-load-optim --no-save-optim --exit-interval 1")
@@ -95,6 +106,11 @@ def test_a_missing_checkpoint_is_refused(run, monkeypatch, flags):
     with pytest.raises(UserError, match=r"--load \w+ holds no checkpoint"):
         train(JOB, flags, "--save-interval 1")
     assert names(".") == ["run"]
+
+
+def test_fine_tuning_needs_a_checkpoint_even_if_a_shell_variable_is_unset():
+    with pytest.raises(UserError, match="--finetune needs --load"):
+        parse([*JOB.split(), "--finetune", "--load", ""])
 
 
 @pytest.mark.parametrize("start", ["--load {}", "--pretrained-checkpoint {}", "--skip-train --load {.parent}/mean"])
@@ -140,6 +156,9 @@ def test_another_tokenizer_is_refused_and_none_is_overwritten(tmp_path, monkeypa
     for start in ("--load run", "--pretrained-checkpoint run", "--load run --skip-train --eval-iters 1"):
         with pytest.raises(UserError, match=r"id \d+ was .*Restore it from run/iter_0000002/tokenizer/tokenizer"):
             train(job, start)
+    export = "--load run --save out --to hf --tokenizer-type SentencePieceTokenizer --tokenizer-model ours.model"
+    with pytest.raises(UserError, match=r"id \d+ was .*Drop the tokenizer's flags"):
+        convert_checkpoint.main(words(export))
     with pytest.raises(UserError, match="end of document was 2 and is 399"):
         train(job, *keeping("run"), "--tokenizer-type NullTokenizer --vocab-size 400")
     train(job, *keeping("run"), "--allow-tokenizer-change")

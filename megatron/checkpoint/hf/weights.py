@@ -62,6 +62,11 @@ def open_hf(folder: Path, hub_name: str | None = None) -> Source:
         raise UserError(f"{folder / CONFIG} lacks the setting {error}.") from None
     except (TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise UserError(f"{folder / CONFIG} has a setting of the wrong type ({error}).") from None
+    if ignored and "AutoModelForCausalLM" in (config.get("auto_map") or ()):
+        raise UserError(
+            f"{folder / CONFIG} has {', '.join(ignored)}, which nothing here follows, and names modelling code of its "
+            "own, which may. If that code computes the same without them, remove those keys from a copy of the folder."
+        )
     if any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt", "tokenizer.model")):
         flags |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(folder)}
 
@@ -74,7 +79,7 @@ def open_hf(folder: Path, hub_name: str | None = None) -> Source:
     if ignored:
         source.notices.append(
             f"warning: nothing here follows {', '.join(ignored)} in {folder / CONFIG}. "
-            "Where transformers does, the model or its training differs."
+            "At most, transformers trains otherwise by them."
         )
     return source
 
