@@ -21,7 +21,7 @@ JOBS = {
     "tp-fp16": (2, FP16, f"{TP} 2 {BATCH} --fp16 --initial-loss-scale 64"),
     "tp-fp8": (2, EIGHT_BITS, f"{TP} 2 {BATCH} --bf16 --fp8-format hybrid"),
     "tp-int8": (2, EIGHT_BITS, f"{TP} 2 {BATCH} --bf16 --compress-activations int8"),
-    "tp-muon": (2, FP32, f"{TP} 2 {BATCH} --optimizer muon"),
+    "tp-muon": (2, FP32, f"{TP} 2 {BATCH} --optimizer muon --muon-fp32-matmul-prec highest"),
     "tp-masks": (2, BF16, f"{TP} 2 {SEQ} --reset-attention-mask --reset-position-ids --bf16"),
     "tp-window": (2, FP32, f"{TP} 2 {SEQ} --window-size 5,0"),
     "tp-mtp": (2, FP32, f"{TP} 2 {SEQ} --mtp-num-layers 1"),
@@ -34,7 +34,8 @@ JOBS = {
     "pipeline": (2, FP32, f"{PP} 2"),
     "interleaved": (2, FP32, f"{PP} 2 --num-layers 4 --num-layers-per-virtual-pipeline-stage 1"),
     "experts": (2, FP32, f"{EXPERTS} {BATCH}"),
-    "experts-bf16": (2, BF16, f"{EXPERTS} {SEQ} --bf16"),
+    # Every token takes every expert, or else another rounding could change its route.
+    "experts-bf16": (2, BF16, f"{EXPERTS} {SEQ} --bf16 --moe-router-topk 4"),
     "experts-folded": (2, FP32, f"{EXPERTS} {TP} 2 --sequence-parallel {ETP} 1 {BATCH}"),
     "tp-dp": (4, FP32, f"{TP} 2 {SEQ} --use-distributed-optimizer"),
     "tp-pipeline": (4, FP32, f"{TP} 2 {PP} 2 {BATCH}"),

@@ -21,13 +21,13 @@ HEADERS = [SITE / "nvidia/cu13/include", SITE / "nvidia/nccl/include", SITE / "t
 LOOKED_UP = """nvmlInit nvmlInit_v2 nvmlShutdown nvmlDeviceGetHandleByIndex_v2 nvmlDeviceGetHandleByPciBusId_v2
     nvmlDeviceGetNvLinkRemoteDeviceType nvmlDeviceGetNvLinkRemotePciInfo_v2 nvmlDeviceGetComputeRunningProcesses
     nvmlSystemGetCudaDriverVersion_v2 nvmlDeviceGetGpuFabricInfoV cuCtxGetLimit cuCtxSetLimit_v2 cuCtxSetLimit
-    cuOccupancyMaxActiveClusters"""
+    cuOccupancyMaxActiveClusters cuInit cuTensorMapEncodeIm2col cuLogsRegisterCallback cuLogsUnregisterCallback"""
 REPLACED = re.compile(r"__cuda|cuda[A-Z]|cu[A-Z]|nccl|cublas|nvml")
 LEFT_TO_NVIDIA = re.compile(r".*(Get(Last)?Error(String|Name)?|GetVersion)$")
 MATMULS = re.compile(r"cublas(LtMatmul$|.*[gG]em[mv])")
 NEED_NO_ANSWER = re.compile(
     r"__cuda(Un)?[rR]egister|cublas|nvml|cu(da)?FuncSet|cuCtxSet|cuDevicePrimaryCtxRetain|cuModuleUnload"
-    r"|cuTensorMapEncode|cudaStreamDestroy|cudaProfiler|ncclCommFinalize"
+    r"|cuInit|cuLogs|cuTensorMapEncode|cudaStreamDestroy|cudaProfiler|ncclCommFinalize"
 )
 
 

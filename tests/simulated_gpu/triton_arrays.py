@@ -153,9 +153,11 @@ class ArrayBuilder(interpreter.InterpreterBuilder):
     def create_histogram(self, *args):
         raise NotImplementedError("tl.histogram is not simulated")
 
-    def create_half(self, x, array_axis, half, squeeze):
-        data = np.split(x.data, 2, array_axis)[half]
-        return TensorHandle(data.squeeze(array_axis) if squeeze else data, x.dtype)
+    def create_half(self, x, half):
+        return TensorHandle(x.data[..., half], x.dtype)
+
+    def create_find(self, x, find, axis):
+        return TensorHandle(find(x.data, axis + 1).astype(np.int32), self.get_int32_ty())
 
     def create_reduce(self, x, ufunc, axes):
         """The data is made contiguous, so that the order of a sum does not depend on how the block came about."""

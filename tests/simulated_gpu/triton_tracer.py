@@ -75,7 +75,7 @@ class Tracer:
         return Slot(self.slots - 1)
 
     def create_split(self, value):
-        return tuple(self.note("create_half", value, -1, half, True) for half in (0, 1))
+        return tuple(self.note("create_half", value, half) for half in (0, 1))
 
     def value_of(self, tensor):
         """Returns the number that Python's `if`, `while` or `range` asks for."""
@@ -145,32 +145,23 @@ def of_programs(handle, chosen):
     return TensorHandle(handle.data[chosen], handle.dtype)
 
 
-def block_of(handle, dtype, shape):
-    return tl.tensor(handle, tl.block_type(dtype, shape) if shape else dtype)
-
-
 def reduce(input, axis, combine_fn, keep_dims=False, **_):
-    inputs = tuple(input) if isinstance(input, tuple | tl.tuple) else (input,)
-    axis, shape = tl.core._unwrap_if_constexpr(axis), [size.value for size in inputs[0].shape]
+    name, axis = combine_fn.__name__, tl.core._unwrap_if_constexpr(axis)
+    values = input[0] if isinstance(input, tuple) else input
+    shape = [size.value for size in values.shape]
     axes = range(len(shape)) if axis is None else [axis % len(shape)]
     kept = [1 if dim in axes else size for dim, size in enumerate(shape) if keep_dims or dim not in axes]
-    if ufunc := UFUNCS.get(combine_fn.__name__):
-        handles = [tracer.create_reduce(inputs[0].handle, ufunc, axes)]
-    else:
-        handles = [each.handle for each in combine_halves(inputs, shape, axes, combine_fn)]
-    results = [block_of(tracer.create_reshape(h, kept, False), x.dtype, kept) for h, x in zip(handles, inputs)]
-    return tuple(results) if isinstance(input, tuple | tl.tuple) else results[0]
 
+    def result(handle, dtype):
+        return tl.tensor(tracer.create_reshape(handle, kept, False), tl.block_type(dtype, kept) if kept else dtype)
 
-def combine_halves(inputs, shape, axes, combine_fn):
-    """Reduces with any function, in a tree. A block's sizes are powers of 2."""
-    for axis in axes:
-        while shape[axis] > 1:
-            shape = [size // 2 if dim == axis else size for dim, size in enumerate(shape)]
-            halves = [(tracer.create_half(x.handle, axis + 1, half, False), x.dtype) for half in (0, 1) for x in inputs]
-            combined = combine_fn(*(block_of(handle, dtype, shape) for handle, dtype in halves))
-            inputs = combined if isinstance(combined, tuple) else (combined,)
-    return inputs
+    if name in UFUNCS:
+        return result(tracer.create_reduce(values.handle, UFUNCS[name], axes), values.dtype)
+    if name.startswith(("_argmax_", "_argmin_")):
+        ufunc, find = (np.fmax, np.argmax) if name.startswith("_argmax_") else (np.fmin, np.argmin)
+        best = result(tracer.create_reduce(values.handle, ufunc, axes), values.dtype)
+        return best, result(tracer.create_find(values.handle, find, axes[0]), tl.int32)
+    raise NotImplementedError(f"a reduction with {name} is not simulated")
 
 
 def scan(input, axis, combine_fn, reverse=False, **_):

@@ -110,6 +110,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) { return answer<CUresult>(context, (CUcontext)1); }
+CUresult cuCtxGetDevice(CUdevice* device) { return answer<CUresult>(device, current_device); }
+CUresult cuDriverGetVersion(int* version) { return answer<CUresult>(version, CUDA_13); }
 CUresult cuDeviceGet(CUdevice* device, int index) { return answer<CUresult>(device, index); }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
@@ -122,7 +124,8 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
 }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
-  static auto describe = (decltype(&cudaGetErrorString))dlsym(dlopen("libcudart.so.13", RTLD_LAZY), "cudaGetErrorString");
+  static void* runtime = dlopen("libcudart.so.13", RTLD_LAZY);
+  static auto describe = (decltype(&cudaGetErrorString))dlsym(runtime, "cudaGetErrorString");
   return answer<CUresult>(text, describe((cudaError_t)error));
 }
 
