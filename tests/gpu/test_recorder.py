@@ -1,5 +1,7 @@
 """The stream of captures follows the work before it, and the work after it follows that stream."""
 
+import gc
+
 import torch
 
 from domino.graphs import Recorder
@@ -44,3 +46,28 @@ def kept_by_the_allocator():
 
 def test_the_stream_gets_the_memory_that_the_default_stream_has_freed(gpus):
     assert gpus.run(1, kept_by_the_allocator) == [0]
+
+
+def backward_beside_garbage():
+    recorder, weight = recorder_and_zeros()
+    weight.requires_grad_().grad = torch.zeros_like(weight)
+
+    def work():
+        (weight * 2).sum().backward()
+
+    gc.disable()
+    cycle = [weight * 3]  # its autograd graph was made on the default stream
+    cycle.append(cycle)
+    del cycle
+    try:
+        recorder.capture("backward", work, timed=False)
+    finally:
+        gc.enable()
+    recorder.replay("backward")
+    found = weight.grad.tolist()
+    recorder.release()
+    return found
+
+
+def test_a_leftover_autograd_graph_does_not_spoil_a_capture(gpus):
+    assert gpus.run(1, backward_beside_garbage) == [[2] * 8]
