@@ -140,6 +140,16 @@ def has_global_forward_hooks() -> bool:
     return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
 
 
+def hooks_of(module: Any) -> tuple[bool, bool]:
+    """Says whether a module has forward hooks, and whether it has backward hooks."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward), bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_gradient_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def local_tensor(dtensor: Any) -> Tensor:
     """Returns a DTensor's own part, without the autograd node of `to_local`."""
     return dtensor._local_tensor

@@ -1,5 +1,7 @@
 """Self-attention. Query heads are cut over TP and then CP, and a rank holds the key-value heads that they read."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +21,8 @@ from megatron.spec.sublayers import AttentionSpec, HeadsSpec
 
 class Attending(nn.Module):
     """What every kind of attention does from its heads on. A subclass builds its own parts before it calls `finish`."""
+
+    norm_inputs: dict[str, tuple[int, ...]]  # the norms that a user's block may replace, and a token's shape in each
 
     def finish(self, parts: Parts, spec: HeadsSpec, heads: range) -> None:
         """`heads` are those that this rank attends with."""
@@ -62,6 +66,8 @@ class Attention(Attending):
         self.finish(parts, spec, heads)
         kv_heads = kv_heads_of(heads, per_kv)
         self._heads, self._kv_heads = len(heads), len(kv_heads)
+        shapes = {"q_norm": (max(len(heads), 1), width), "k_norm": (max(len(kv_heads), 1), width)}
+        self.norm_inputs = {} if spec.norms_all_heads else dict(shapes)
         # Kernels need the same number of queries for each key head. Where the cut breaks that, keys are repeated.
         reads = [head // per_kv - kv_heads.start for head in heads]
         even = len({reads.count(head) for head in reads}) <= 1
@@ -113,12 +119,14 @@ class Attention(Attending):
         rows, length = context.slice.shape
         rope = context.rope(self._rope) if self._rope else None
         layout = Heads(rows, length, heads, kv_heads, spec.width, rope, bool(spec.rope and spec.rope.interleaved))
-        if self.q_norm is None or self.k_norm is None or self._norms_all_heads:
+        if (self.q_norm is None and self.k_norm is None) or self._norms_all_heads:
             q, k, v = parts.kernels.split_qkv(qkv, layout, None)
         elif parts.stock_blocks:
+            assert self.q_norm is not None and self.k_norm is not None
             q, k, v = parts.kernels.split_qkv(qkv, layout, (self.q_norm.weights, self.k_norm.weights))
         else:
-            q, k, v = split_qkv(lambda x, norm: norm(x), rotate, qkv, layout, (self.q_norm, self.k_norm))
+            norms: Any = self.q_norm, self.k_norm
+            q, k, v = split_qkv(lambda x, norm: x if norm is None else norm(x), rotate, qkv, layout, norms)
         if self._reads is not None:
             k, v = k.index_select(2, self._reads), v.index_select(2, self._reads)
         return self.mix(q, k, v, context)

@@ -1,5 +1,7 @@
 """A transformer layer, written once for every layout and split. Each `yield from` may pass the turn on."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
@@ -16,6 +18,9 @@ from megatron.model.stream import Stream
 from megatron.spec.experts import MoeSpec
 from megatron.spec.latent import LatentSpec
 from megatron.spec.sublayers import NormSpec
+
+# While a user's block is built, this is told of each `Block` in it, and of its layer's name.
+ON_BUILD: ContextVar[Callable[["Block", str], None] | None] = ContextVar("on_build", default=None)
 
 
 class Block(nn.Module):
@@ -42,6 +47,8 @@ class Block(nn.Module):
         else:
             self.mlp = MLP(parts, spec.mlp, parts.overlap.closing_chunks(layer))
         self.mlp_post_norm = norm(spec.after[1])
+        if on_build := ON_BUILD.get():
+            on_build(self, self._name)
 
     def forward(self, x: Any, context: Context) -> Step[Any]:
         """Tensors go in and out of a user's block. Between stock blocks a `Stream` does, with its last sum open."""

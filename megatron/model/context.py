@@ -1,11 +1,13 @@
 """What a layer knows besides its input: the micro-batch that all slices share, and its own slice of it."""
 
+import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -118,7 +120,8 @@ class Context:
         """A user's function, whose random numbers then follow from `seed` in every call."""
         if self.shared.counters is None:
             return function
-        return partial(_call_seeded, function, self.seed(site, across_tp=across_tp), site, self._parts)
+        seed, on_draw = self.seed(site, across_tp=across_tp), partial(self._parts.random_sites.add, site)
+        return lambda *args: call_seeded(partial(function, *args), seed, self._parts.mesh.device, on_draw)
 
     def dropout_at(self, site: str) -> Dropout | None:
         """Hidden dropout's, for a tensor in the residual stream's layout. It repeats where `seed` does."""
@@ -135,15 +138,35 @@ class Context:
         return Place(site, self.slice.index, mesh.cp.rank, 0 if across_tp else mesh.tp.rank)
 
 
-def _call_seeded(function: Callable[..., Any], seed: int, site: str, parts: Parts, *args: Any) -> Any:
-    device = parts.mesh.device
-    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *on_gpu)]
-    seeded = [generator.manual_seed(seed).get_state().numpy().tobytes() for generator, _ in states]
+def call_seeded(
+    function: Callable[[], Any], seed: int, device: torch.device, on_draw: Callable[[], None] = lambda: None
+) -> Any:
+    """Calls a user's function with PyTorch's, NumPy's and Python's global generators seeded, and then restores them."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+
+    def positions() -> list[object]:
+        _, key, *rest = np.random.get_state()
+        states = [generator.get_state().numpy().tobytes() for generator in generators]
+        return [*states, np.asarray(key).tobytes(), rest, random.getstate()]
+
+    outside, numpy_state, python_state = (
+        [each.get_state() for each in generators],
+        np.random.get_state(),
+        random.getstate(),
+    )
+    for generator in generators:
+        generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    seeded = positions()
     try:
-        return function(*args)
+        return function()
     finally:
-        for (generator, state), before in zip(states, seeded):
-            if generator.get_state().numpy().tobytes() != before:
-                parts.random_sites.add(site)
+        if positions() != seeded:
+            on_draw()
+        for generator, state in zip(generators, outside):
             generator.set_state(state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

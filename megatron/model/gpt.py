@@ -23,11 +23,11 @@ from megatron.model.context import Context
 from megatron.model.embedding import Embedding
 from megatron.model.head import Head
 from megatron.model.moe import Router
+from megatron.model.own import OwnCode
 from megatron.model.parts import Parts
 from megatron.model.prediction import Prediction, Predictions
 from megatron.model.recipe import Recipe, run_own
 from megatron.model.stream import Stream, newest, value
-from megatron.parallel.initial import seed_from
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shards import Records, Shard, declared, ordinary, untrained
 from megatron.parallel.store import WeightPrefetch
@@ -54,7 +54,7 @@ class Auxiliary(Protocol):
 class GPT(nn.Module):
     def __init__(self, parts: Parts, recipe: Recipe) -> None:
         super().__init__()
-        self._parts = parts
+        self._parts, self._own = parts, OwnCode(parts, recipe)
         self.units: dict[str, nn.Module] = {}
         self.stages: dict[int, list[str]] = {}  # the names of each own stage's units, in order
         self.layers: dict[int, range] = {}
@@ -65,11 +65,11 @@ class GPT(nn.Module):
             units: dict[str, nn.Module] = {}
             if stage == 0:
                 units["embedding"] = embedding = Embedding(parts)
-            units |= {f"layers.{layer}": self._build(recipe, layer) for layer in every_stage[stage]}
+            units |= {f"layers.{layer}": self._own.build(layer) for layer in every_stage[stage]}
             self.layers[stage] = every_stage[stage]
             if stage == len(every_stage) - 1:
                 head = Head(parts, embedding.words if embedding and parts.model.tied else None, recipe.loss)
-                units |= {"head": head, **self._predictions(recipe, embedding, head)}
+                units |= {"head": head, **self._predictions(embedding, head)}
                 self.layers[stage] = range(every_stage[stage].start, len(parts.spec.layers))
             self.units |= units
             self.stages[stage], self._trunk[stage] = list(units), len(every_stage[stage])
@@ -82,6 +82,7 @@ class GPT(nn.Module):
         if parts.model.mtp_num_layers:
             self.auxiliary["predictions"] = Predictions(parts)
         self._trains = {parameter: parameter.requires_grad for parameter in self.parameters()}
+        self._own.check_at_start()
         stacks = [stack for stack in declared(self).values() if stack and stack[0].role == "matrix"]
         parts.kernels.reserve(map(stacked_shape, stacks), parts.mesh.device, parts.overlap.chunks)
 
@@ -107,6 +108,7 @@ class GPT(nn.Module):
         """The buckets and the optimizer hold only what a user's blocks had when they were built."""
         if self._parts.stock_blocks:
             return
+        self._own.check_stock_parts()
         for name, unit in self.units.items():
             for key, parameter in unit.named_parameters(name):
                 if self._trains.get(parameter, False) != parameter.requires_grad:
@@ -135,20 +137,12 @@ class GPT(nn.Module):
             found[spec.layer.depth] = (*stock, *((Weight(w.name, w.shape, role=w.role, cut=w.cut),) for w in added))
         return found
 
-    def _predictions(self, recipe: Recipe, embedding: Embedding | None, head: Head) -> dict[str, nn.Module]:
+    def _predictions(self, embedding: Embedding | None, head: Head) -> dict[str, nn.Module]:
         parts, units = self._parts, dict[str, nn.Module]()
         for spec in (each for each in parts.spec.layers if isinstance(each, PredictionSpec)):
             embedding = embedding or Embedding(parts, head.words if parts.model.tied else None)
-            units[spec.layer.name] = Prediction(parts, spec, embedding, self._build(recipe, spec.layer.depth), head)
+            units[spec.layer.name] = Prediction(parts, spec, embedding, self._own.build(spec.layer.depth), head)
         return units
-
-    def _build(self, recipe: Recipe, layer: int) -> nn.Module:
-        # Ordinary modules in a user's block draw their own values, which must be the same in every layout.
-        torch.default_generator.manual_seed(seed_from(self._parts.config.run.seed, layer))
-        block = recipe.block(self._parts, layer)
-        if not isinstance(block, nn.Module):
-            raise UserError(f"Recipe's block returned a {type(block).__name__} for layer {layer}. Return an nn.Module.")
-        return block.to(self._parts.mesh.device, self._parts.dtype)
 
     def forward(
         self,

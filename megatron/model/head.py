@@ -22,6 +22,13 @@ TokenLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes each token's cross-entropy, the log-sum-exp of its logits and its label, and returns its loss."""
 
 
+def checked_losses(losses: object, labels: Tensor) -> Tensor:
+    """Returns what a user's loss has returned, if it has the right shape."""
+    if not isinstance(losses, Tensor) or losses.shape != labels.shape:
+        raise UserError("Recipe's loss must return a vector with each token's loss. Take no mean or sum in it.")
+    return losses
+
+
 class Head(nn.Module):
     def __init__(self, parts: Parts, tied: Table | None, loss: TokenLoss | None) -> None:
         super().__init__()
@@ -54,9 +61,8 @@ class Head(nn.Module):
             normaliser, target = normalisers.logsumexp(0), targets.sum(0)
         losses = normaliser - target
         if self._loss is not None and context.shared.training:
-            losses = context.seeded(self._loss, "loss", across_tp=True)(losses, normaliser, labels)
-            if not isinstance(losses, Tensor) or losses.shape != labels.shape:
-                raise UserError("Recipe's loss must return a vector with each token's loss. Take no mean or sum in it.")
+            own_loss = context.seeded(self._loss, "loss", across_tp=True)
+            losses = checked_losses(own_loss(losses, normaliser, labels), labels)
         return (losses * context.tokens_of(mask)).sum()
 
     def logits(self, x: Tensor | Stream, context: Context) -> Step[Tensor]:

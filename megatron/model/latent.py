@@ -22,6 +22,7 @@ class LatentAttention(Attending):
         self.down = Parameters(spec.down(), mesh, parts.dtype)
         self.q_norm, self.kv_norm = (Norm(parts, norm) if norm else None for norm in spec.norms)
         self.q, self.kv = (Parameters(each, mesh, parts.dtype) for each in (spec.queries(), spec.keys_values()))
+        self.norm_inputs = {name: (rank,) for name, rank in zip(("q_norm", "kv_norm"), spec.ranks) if rank}
         heads = share(spec.heads, mesh.tp.size, mesh.tp.rank)
         self._heads = len(heads)
         self._ulysses = Ulysses(mesh.cp, heads, None, spec.value_width, mesh.device) if mesh.cp.size > 1 else None

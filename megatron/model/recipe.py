@@ -55,7 +55,7 @@ def _name(part: Any) -> str:
 
 
 def run_own(block: nn.Module, name: str, x: Tensor, context: Context) -> Step[Tensor]:
-    """Runs a user's block, with PyTorch's generators seeded for each turn, so that it repeats as our dropout does."""
+    """Runs a user's block, with the global generators seeded for each turn, so that it repeats as our dropout does."""
     step, turn, who = _call(block, x, context), 0, f"{type(block).__name__}.forward, in {name},"
     shape, dtype, outside = x.shape, x.dtype, Modes.now()
     del x

@@ -7,6 +7,7 @@ tiles that touch its shard, and gets the numbers that one process would.
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -40,6 +41,10 @@ def _fill(shard: Shard, weight: Weight, seed: int) -> None:
 
 
 def _normal(shard: Shard, seed: int) -> Tensor:
+    if len(shard.shape) == 1:  # a vector is drawn as a matrix of one row
+        return _normal(
+            replace(shard, shape=(1, *shard.shape), start=(0, *shard.start), tensor=shard.tensor[None]), seed
+        )[0]
     rows, columns = shard.index
     top, left = rows.start - rows.start % _TILE_ROWS, columns.start - columns.start % _TILE_COLUMNS
     generator = torch.Generator()

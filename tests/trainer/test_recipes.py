@@ -157,6 +157,12 @@ def freezes(self, x, context):
     return Block.forward(self, x, context)
 
 
+def hooks_late(self, x, context):
+    if self.mlp.up.weight.any():  # only once start-up's trial is over
+        self.mlp.up.register_forward_hook(print)
+    return Block.forward(self, x, context)
+
+
 def replaces_the_mlp(parts, layer):
     block = Same(parts, layer)
     block.mlp = nn.Linear(16, 16)
@@ -175,6 +181,7 @@ def replaces_the_mlp(parts, layer):
         (with_forward(lambda self, x, context: self.mlp(x[None], context)), "A sublayer got shape"),
         (with_forward(lambda self, x: x), r"take `\(x, context\)`"),
         (with_forward(freezes), "layers.0.mlp.up.weight was made, frozen or unfrozen"),
+        (with_forward(hooks_late), "hooks or patches layers.0.mlp.up"),
         (Recipe(replaces_the_mlp), "write the forward too"),
         (Recipe(lambda parts, layer: Block(parts, 0)), "Two tensors .* layers.0"),
         (Recipe(lambda parts, layer: None), "Return an nn.Module"),
