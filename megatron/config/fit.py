@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron.config import stages
 from megatron.config.flag import LARGEST_FLOAT, option
+from megatron.config.idle import features
 from megatron.config.job import Config
 from megatron.config.layout import expert_tensor_size
 
@@ -54,12 +55,15 @@ def other_problems(config: Config) -> Iterator[str]:
     yield from stages.layout_problems(config)
     if parallel.input_split_dim == "batch" and config.run.micro_batch_size == 1 and parallel.input_split_count > 1:
         yield "--input-split-dim batch cannot slice --micro-batch-size 1; use --input-split-dim seq."
-    for flag, _ in config.unused.flags:
-        if config.model.mtp_num_layers and flag.option.startswith("--mtp-"):
-            yield (
-                f"{flag.option} is not supported: each of --mtp-num-layers has its own weights, reads the one before, "
-                "trains the whole model and lies on the last stage; drop it."
-            )
+    for flag, words in config.unused.flags:
+        if flag.rule.needs and features(config)[flag.rule.needs][0] and not flag.changes_nothing(words):
+            yield flag.refusal
+    optimizer, cut = config.optimizer, max(parallel.tensor_model_parallel_size, expert_tensor_size(config))
+    if optimizer.method == "muon" and optimizer.muon_tp_mode == "blockwise" and cut > 1:
+        yield (
+            "--muon-tp-mode blockwise is not supported: its update depends on the TP size. --muon-tp-mode duplicated "
+            "gives that of TP 1, on whole matrices."
+        )
     if config.run.full_validation and config.data.mock_data:
         yield "--full-validation reads its data to the end, and --mock-data has none; give --valid-data-path."
     if parallel.pipeline_schedule == "zero-bubble" and parallel.pipeline_model_parallel_size > 1:

@@ -4,7 +4,8 @@ megatron_flags.tsv lists their names, arities and defaults; foreign.toml sorts t
 
 - ignored: it cannot change the mathematics here, and a start-up line lists it;
 - own format: it only picks a number format that we lack, and the same line says what runs in its place;
-- refused: it would change what is trained. At its default value it changes nothing, so it passes.
+- refused: it would change what is trained. At its default value it changes nothing, so it passes. One that `needs`
+  a feature is ignored in a job without that feature, as Megatron ignores it there.
 """
 
 import csv
@@ -35,6 +36,7 @@ class Rule:
     handling: Literal["ignored", "own format", "refused"]
     why: str
     flags: str  # names without the dashes, or shell patterns; the first rule that matches wins
+    needs: str = ""  # a key of `idle.features`
     harmless: Sequence[str] = ()  # values that mean what we do anyway
     extra_bytes: dict[str, int] = field(default_factory=dict)  # a parameter, by the flag's value; "" for a switch
 
@@ -49,6 +51,10 @@ class ForeignFlag:
     def rule(self) -> Rule:
         name = self.option.removeprefix("--")
         return next(rule for rule in rules() if any(fnmatchcase(name, pattern) for pattern in rule.flags.split()))
+
+    @property
+    def refusal(self) -> str:
+        return f"{self.option} is not supported: {self.rule.why}."
 
     def check(self, words: Sequence[str]) -> None:
         if self.values != "*":
@@ -70,6 +76,7 @@ class Unused:
     deepspeed_keys: tuple[str, ...] = ()
     missing_deepspeed_file: str | None = None
     empty: tuple[str, ...] = ()
+    passed_over: tuple[tuple[str, str], ...] = ()  # fields that Megatron ignores in this kind of model, and why
 
     def own_formats(self) -> list[tuple[ForeignFlag, int]]:
         """The flags that ask for a number format that we lack, each with the bytes a parameter that ours adds."""
@@ -99,3 +106,19 @@ def unheeded(args: Mapping[str, Any]) -> tuple[str, ...]:
     if args.get("position_embedding_type") == "yarn":
         return (*LATENT, *PLAIN_ROPE, "rotary_percent")
     return (*LATENT, *STRETCH, *YARN)
+
+
+def pass_over(values: dict[str, Any]) -> tuple[tuple[str, str], ...]:
+    """Takes out of `values` the flags that would change the model here and not in Megatron. Returns each with why."""
+    latent, found = values.get("multi_latent_attention"), {}
+    if latent or values.get("position_embedding_type") == "yarn":
+        why = "as in Megatron under latent attention" if latent else "as in Megatron under YaRN"
+        # Megatron Core heeds the original length from 0.21, and the latents' flags are idle without latents.
+        names = set(unheeded(values)) - {"yarn_original_max_position_embeddings", *LATENT}
+        if not values.get("heed_rope_flags"):
+            found = dict.fromkeys(sorted(names), f"{why}; --heed-rope-flags applies it")
+        if latent:
+            found |= dict.fromkeys(("add_qkv_bias", "no_rope_freq"), why)
+    if any(name in values for name in ("swiglu", "quick_geglu", "squared_relu")):
+        found["openai_gelu"] = "another flag sets the activation"
+    return tuple((name, why) for name, why in found.items() if values.pop(name, None) is not None)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from megatron.config.data import OWN_FLAGS
 from megatron.config.flag import option
 from megatron.config.job import Config
 from megatron.config.layout import Layout
@@ -19,6 +20,26 @@ def idle_fields(config: Config) -> dict[str, str]:
         for applies, why, names in topic(config):
             found |= {name: why for name in names if applies and name not in found}
     return found
+
+
+def features(config: Config) -> dict[str, tuple[object, str]]:
+    """What a flag of Megatron's may need: whether the job has it, and what start-up says if not."""
+    moe, checkpoint, muon = config.moe, config.checkpoint, config.optimizer.method == "muon"
+    return {
+        "experts": (moe.num_experts, "no experts"),
+        "capacity": (moe.num_experts and moe.moe_expert_capacity_factor, "no token is dropped"),
+        "muon": (muon, "not Muon"),
+        "muon with experts": (muon and moe.num_experts, "no Muon with experts"),
+        "head norms": (config.model.qk_layernorm, "no --qk-layernorm"),
+        "predictions": (config.model.mtp_num_layers, "no --mtp-num-layers"),
+        "pipeline": (config.parallel.pipeline_model_parallel_size > 1, "no pipeline"),
+        "cyclic": (config.data.dataloader_type == "cyclic", "no cyclic loader"),
+        "sentencepiece": (config.tokenizer.tokenizer_type not in OWN_FLAGS, "no SentencePiece model"),
+        "random weights": (not (checkpoint.finetune or checkpoint.pretrained_checkpoint), "the weights are loaded"),
+        "checkpoint": (checkpoint.load or checkpoint.pretrained_checkpoint, "no --load"),
+        "checkpoint's flags": (checkpoint.use_checkpoint_args, "no --use-checkpoint-args"),
+        "rolling": (checkpoint.non_persistent_save_interval, "no --non-persistent-save-interval"),
+    }
 
 
 def _named(section: Any, *parts: str) -> list[str]:
@@ -55,8 +76,12 @@ def _model(config: Config) -> list[Case]:
         ),
         (not model.use_rope_scaling, "no --use-rope-scaling", ["rope_scaling_factor"]),
         (other_activation, "another flag sets the activation", ["no_bias_gelu_fusion"]),
+        (model.gated or model.squared_relu, "it changes only GELU", ["use_te_activation_func"]),
+        (not model.gated, "no gated MLP", ["glu_linear_offset", "activation_func_clamp_value"]),
+        (not latent and kind != "yarn", "no YaRN or latent attention", ["heed_rope_flags"]),
         ("padded_vocab_size" in config.given, "--padded-vocab-size is given", ["make_vocab_size_divisible_by"]),
-        (moe.num_experts is None, "no experts", _named(moe)),
+        (moe.num_experts is None, "no experts", [*_named(moe), "no_moe_router_bias"]),
+        (not moe.moe_shared_expert_intermediate_size, "no shared expert", ["moe_shared_expert_gate"]),
         (moe.moe_router_load_balancing_type == "none", "no balancing loss", ["moe_aux_loss_coeff"]),
         (
             moe.moe_router_load_balancing_type != "none" and not moe.moe_aux_loss_coeff,
@@ -110,6 +135,7 @@ def _updates(config: Config) -> list[Case]:
             "a constant rate",
             ["lr_decay_iters", "lr_decay_samples", "lr_decay_tokens"],
         ),
+        (schedule.decoupled_lr is None, "no --decoupled-lr", ["decoupled_min_lr"]),
         (not warms_up, "no warmup", ["lr_warmup_init"]),
         (schedule.start_weight_decay is not None, "--start-weight-decay is given", ["weight_decay"]),
     ]
@@ -151,7 +177,7 @@ def _data(config: Config) -> list[Case]:
 def _logs(config: Config) -> list[Case]:
     logging = config.logging
     return [
-        (not logging.profile, "no --profile", _named(logging, "profile_", "profiler_")),
+        (not logging.profile, "no --profile", _named(logging, "profile_", "profiler")),
         (not logging.wandb_project, "no --wandb-project", _named(logging, "wandb_")),
         (not logging.tensorboard_dir, "no --tensorboard-dir", ["tensorboard_queue_size"]),
         (

@@ -47,6 +47,7 @@ SCORES = replace(
     LOGITS,  # a damaged checkpoint's heads may have no width
     meaning=lambda m: m.attention_multiplier not in (None, max(m.head_width, 1) ** -0.5) and m.attention_multiplier,
 )
+GLU = replace(LOGITS, when=lambda m: m.gated)
 QK_SCOPE = replace(TENSORS, when=lambda m: m.qk_layernorm)
 PREDICTIONS = replace(TENSORS, meaning=lambda m: m.mtp_num_layers or False)
 LATENT = replace(TENSORS, when=lambda m: m.multi_latent_attention)
@@ -156,12 +157,12 @@ class ModelConfig:
     geglu: bool = flag(False, "Gated MLP with the tanh form of GELU.", TENSORS)
     quick_geglu: bool = flag(False, "Gated MLP with x sigmoid(1.702 x).", TENSORS)
     glu_linear_offset: float = flag(
-        0.0, "Added to what a gated MLP's gate multiplies.", LOGITS, least=-LARGEST_FACTOR, most=LARGEST_FACTOR
+        0.0, "Added to what a gated MLP's gate multiplies.", GLU, least=-LARGEST_FACTOR, most=LARGEST_FACTOR
     )
     activation_func_clamp_value: float | None = flag(
         None,
         "Clamp an MLP's gate from above, and what it multiplies on both sides.",
-        LOGITS,
+        GLU,
         above=0,
         most=LARGEST_FACTOR,
     )
@@ -416,13 +417,10 @@ class ModelConfig:
         if self.norm_placement == "post" and self.apply_residual_connection_post_layernorm:
             found.append(
                 "--apply-residual-connection-post-layernorm reads the norm before each branch, which "
-                "--norm-placement post leaves out; drop one of them."
+                "--norm-placement post leaves out; a model has one or the other."
             )
         if len(chosen := [option(name) for name in ACTIVATIONS if getattr(self, name)]) > 1:
             found.append(f"{' and '.join(chosen)} each choose the MLP's activation; keep one.")
-        for name in ("glu_linear_offset", "activation_func_clamp_value"):
-            if getattr(self, name) and not self.gated:
-                found.append(f"{option(name)} needs a gated MLP; give --swiglu, --geglu or --quick-geglu, or drop it.")
         if self.qk_layernorm and self.qk_layernorm_scope == "projection" and self.normalization != "RMSNorm":
             found.append("--qk-layernorm-scope projection needs --normalization RMSNorm; give that, or use head.")
         for name in ("window_attn_skip_freq", "no_rope_freq"):
@@ -456,7 +454,11 @@ class ModelConfig:
             "--rotary-percent": self.rotary_percent != 1,
             "--qk-layernorm-scope": self.qk_layernorm_scope != "head",
         }
-        found = [f"--multi-latent-attention cannot take {name}; drop one of them." for name in clashes if clashes[name]]
+        found = [
+            f"--multi-latent-attention cannot take {name}; a model has one or the other."
+            for name in clashes
+            if clashes[name]
+        ]
         if self.position_embedding_type != "rope":
             found.append(
                 "--multi-latent-attention needs --position-embedding-type rope; --rotary-scaling-factor adds YaRN."

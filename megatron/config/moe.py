@@ -13,6 +13,7 @@ EXPERT_LAYERS = replace(EXPERTS, meaning=lambda m: tuple(int(m.has_experts(i)) f
 ROUTING = replace(EXPERTS, on="logits")
 ROUTER_SCALE = replace(ROUTING, meaning=lambda m: m.moe_router_topk_scaling_factor or 1)
 GROUPS = replace(ROUTING, meaning=lambda m: m.expert_groups or False)
+SHARED_GATE = replace(EXPERTS, when=lambda m: m.num_experts and m.moe_shared_expert_intermediate_size)
 PRE_SOFTMAX = replace(ROUTING, when=lambda m: m.num_experts and m.moe_router_score_function == "softmax")
 
 
@@ -20,7 +21,7 @@ PRE_SOFTMAX = replace(ROUTING, when=lambda m: m.num_experts and m.moe_router_sco
 class MoEConfig:
     """Mixture of experts"""
 
-    num_experts: int | None = flag(None, "Experts in each MoE layer.", TENSORS, least=1, most=2**14)
+    num_experts: int | None = flag(None, "Experts in each MoE layer. 0 is a dense model.", TENSORS, least=0, most=2**14)
     moe_router_topk: int = flag(2, "Experts that each token visits.", ROUTING, least=1)
     moe_ffn_hidden_size: int | None = flag(
         None, "Width of an expert. Default: the MLP's.", EXPERT_WIDTH, least=1, most=WIDEST
@@ -31,7 +32,7 @@ class MoEConfig:
     moe_shared_expert_intermediate_size: int | None = flag(
         None, "Width of an MLP that every token visits too.", EXPERTS, least=1, most=WIDEST
     )
-    moe_shared_expert_gate: bool = flag(False, "Weight that MLP's output by a sigmoid of the token.", EXPERTS)
+    moe_shared_expert_gate: bool = flag(False, "Weight that MLP's output by a sigmoid of the token.", SHARED_GATE)
     moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "none"] = flag(
         "aux_loss", "Balancing loss.", NOTHING
     )
@@ -53,7 +54,9 @@ class MoEConfig:
     moe_router_group_score_topk: int | None = flag(
         None, "A group scores the sum of its best N experts. Default: top-k / group top-k.", GROUPS, least=1
     )
-    moe_router_bias: bool = flag(False, "A trained bias on the router's logits.", EXPERTS)
+    moe_router_bias: bool = flag(
+        False, "A trained bias on the router's logits. It is on unless --disable-bias-linear.", EXPERTS
+    )
     moe_router_dtype: Literal["fp32", "fp64"] | None = flag(None, "Type of the router's matmul.", NOTHING)
     moe_router_enable_expert_bias: bool = flag(
         False, "Balance by a bias on the sigmoid scores that pick experts.", EXPERTS
@@ -79,7 +82,7 @@ class MoEConfig:
         return kind if self.moe_aux_loss_coeff and kind != "none" else None
 
     def has_experts(self, layer: int) -> bool:
-        if self.num_experts is None:
+        if not self.num_experts:
             return False
         every = self.moe_layer_freq
         return layer % every == 0 if isinstance(every, int) else bool(every[layer])
@@ -102,14 +105,14 @@ class MoEConfig:
             found.append("--moe-router-enable-expert-bias needs --moe-router-score-function sigmoid.")
         if isinstance(self.moe_layer_freq, tuple) and not any(self.moe_layer_freq):
             found.append("--moe-layer-freq gives no layer experts; put a 1 in it, or drop --num-experts.")
-        if self.moe_shared_expert_gate and not self.moe_shared_expert_intermediate_size:
-            found.append("--moe-shared-expert-gate has no expert to gate; give --moe-shared-expert-intermediate-size.")
         return found + self._group_problems(self.num_experts)
 
     def _group_problems(self, experts: int) -> list[str]:
         groups, kept, topk = self.moe_router_num_groups, self.moe_router_group_topk, self.moe_router_topk
-        if not groups or not kept:
-            return ["--moe-router-num-groups and --moe-router-group-topk go together; give both."] * (groups != kept)
+        if not kept:
+            return []
+        if not groups:
+            return ["--moe-router-group-topk has no groups to choose from; give --moe-router-num-groups."]
         if experts % groups:
             return [f"--moe-router-num-groups {groups} must divide --num-experts {experts}; change one."]
         size = experts // groups

@@ -3,12 +3,11 @@
 from collections.abc import Collection, Iterator
 
 from megatron.config import stages
-from megatron.config.flag import flags_of, option
-from megatron.config.foreign import unheeded
-from megatron.config.idle import idle_fields
+from megatron.config.flag import option
+from megatron.config.foreign import ForeignFlag
+from megatron.config.idle import features, idle_fields
 from megatron.config.job import Config
 from megatron.config.layout import Layout
-from megatron.config.model import ModelConfig
 from megatron.config.parallel import Compression
 
 
@@ -47,7 +46,8 @@ def _assumptions(config: Config) -> Iterator[str]:
 def _flag_sentences(config: Config) -> Iterator[str]:
     fp8 = config.compute.fp8_format
     formats = [(flag, extra) for flag, extra in config.unused.own_formats() if fp8 or "fp8" not in flag.option]
-    ignored = [flag.option for flag, _ in config.unused.flags if flag not in dict(formats)]
+    ignored = [_named(flag, config) for flag, _ in config.unused.flags if flag not in dict(formats)]
+    ignored += [f"{option(name)} ({why})" for name, why in config.unused.passed_over]
     ignored += [f"{option(name)} ({why})" for name, why in idle_fields(config).items() if name in config.given]
     ignored += [f'"{key}" (DeepSpeed)' for key in config.unused.deepspeed_keys]
     if ignored:
@@ -62,19 +62,9 @@ def _flag_sentences(config: Config) -> Iterator[str]:
             "Warning: --reset-attention-mask is honoured here, while Megatron's fused kernels ignore it, "
             "so the loss may differ from Megatron's."
         )
-    if heeded := _heeded_only_here(config):
-        kind = "latent attention" if config.model.multi_latent_attention else "YaRN"
-        yield f"Warning: with {kind}, Megatron ignores {', '.join(heeded)}, which changes the model here."
 
 
-def _heeded_only_here(config: Config) -> list[str]:
-    model = config.model
-    if model.rope_kind == "longrope":  # which Megatron lacks
-        return []
-    names = (config.given & {*unheeded(vars(model))}) - idle_fields(config).keys()
-    names -= {"yarn_original_max_position_embeddings"}  # Megatron Core heeds it from 0.21
-    return [
-        each.option
-        for each in flags_of(ModelConfig)
-        if each.name in names and getattr(model, each.name) != each.default
-    ]
+def _named(flag: ForeignFlag, config: Config) -> str:
+    """Returns the flag's name, with the reason if it is ignored only in this kind of job."""
+    has_it, lack = features(config)[flag.rule.needs] if flag.rule.needs else (True, "")
+    return flag.option if has_it else f"{flag.option} ({lack})"

@@ -32,7 +32,7 @@ class OptimizerConfig:
         "medium", "The iteration runs in bf16 (medium), TF32 (high) or fp32 (highest, and low as in Megatron)."
     )
     muon_tp_mode: Literal["duplicated", "distributed", "auto", "layer_sharded", "blockwise"] = flag(
-        "duplicated", "Muon always works on whole matrices, so it refuses blockwise and the others are alike."
+        "duplicated", "Muon always works on whole matrices, so all are alike, and blockwise is refused above TP 1."
     )
     muon_scalar_optimizer: Literal["adam", "lion"] = flag("adam", "For what Muon leaves. Muon refuses lion.")
     clip_grad: float = flag(1.0, "Clip the gradient's norm to this; 0 turns clipping off.", least=0)
@@ -57,13 +57,8 @@ class OptimizerConfig:
         found = []
         if self.loss_scale is None and self.min_loss_scale > self.initial_loss_scale:
             found.append(f"--min-loss-scale {self.min_loss_scale:g} is above --initial-loss-scale; lower it.")
-        if self.method == "muon" and self.muon_tp_mode == "blockwise":
-            found.append(
-                "--muon-tp-mode blockwise is not supported: its update depends on the TP size. Drop it, and Muon "
-                "works on whole matrices."
-            )
         if self.method == "muon" and self.muon_scalar_optimizer != "adam":
-            found.append("--muon-scalar-optimizer lion is not supported; drop it, and AdamW takes what Muon leaves.")
+            found.append("--muon-scalar-optimizer lion is not supported: only AdamW can take what Muon leaves.")
         return found
 
 

@@ -10,9 +10,9 @@ from megatron.config import fit
 from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.deepspeed import DeepSpeedFile, read_deepspeed
 from megatron.config.flag import flags_of
-from megatron.config.foreign import Unused
+from megatron.config.foreign import Unused, pass_over
 from megatron.config.job import SECTIONS, Config
-from megatron.config.model import ModelConfig
+from megatron.config.model import ACTIVATIONS, ModelConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.notices import empty_words
 from megatron.config.parallel import MOST_RANKS, ParallelConfig
@@ -43,6 +43,7 @@ def parse(argv: Sequence[str] | None = None, world_size: int = 1, peak: fit.Peak
     unused = _fold(reading, world_size)
 
     given = frozenset(values)
+    _add_megatrons_defaults(values)
     if values.get("recompute_granularity") == "full":
         values.setdefault("recompute_method", "uniform")
         values.setdefault("recompute_num_layers", 1)
@@ -113,6 +114,14 @@ def parse_sections(
     return tuple(reading.build(section) for section in sections)
 
 
+def _add_megatrons_defaults(values: dict[str, Any]) -> None:
+    """Sets what follows from other flags in Megatron. It does not count as given, so a checkpoint's own value wins."""
+    if values.get("num_experts") and not values.get("disable_bias_linear"):
+        values.setdefault("moe_router_bias", True)
+    if values.get("use_te_activation_func") and not values.keys() & ACTIVATIONS:
+        values["openai_gelu"] = True
+
+
 def _spare_training_flags(values: dict[str, Any]) -> None:
     """An evaluation needs no rate, and a checkpoint can describe the model."""
     values.setdefault("lr", max(values.get("min_lr", 0.0), values.get("lr_warmup_init", 0.0)))
@@ -137,7 +146,9 @@ def _fold(reading: Reading, world_size: int) -> Unused:
         source = f'"gradient_accumulation_steps" in {path}'
         reading.problems += fold(values, Spellings(), [(source, {"global_batch_size": batch})])
     flags = tuple((each, tuple(words)) for each, words in reading.foreign)
-    return Unused(flags, tuple(file.unused), path if assumed else None, tuple(reading.empty.values()))
+    return Unused(
+        flags, tuple(file.unused), path if assumed else None, tuple(reading.empty.values()), pass_over(values)
+    )
 
 
 def _layout_problems(config: Config, peak: fit.Peak | None = None) -> list[str]:

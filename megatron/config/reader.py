@@ -18,6 +18,7 @@ from megatron.errors import UserError
 
 MOST_PROBLEMS = 50
 HELP_COLUMN = 44
+UNKNOWN = "look for its like with --help. If a fork of Megatron has it, the model may be another without it."
 Section = TypeVar("Section")
 
 
@@ -64,7 +65,7 @@ def read(argv: Sequence[str], sections: Iterable[type], *, foreign: bool, abbrev
             meant = _nearest(name, [*flags, *others])
             if meant not in flags and meant in others and others[meant].rule.handling == "refused":
                 meant = None
-            hint = f"did you mean {meant}?" if meant else "drop it, or find its like with --help."
+            hint = f"did you mean {meant}?" if meant else UNKNOWN
             reading.problems.append(
                 f"Unknown flag {name if name.isprintable() and len(name) < 80 else quoted(name)}; {hint}"
             )
@@ -124,8 +125,8 @@ def _read_foreign(flag: ForeignFlag, words: list[str], reading: Reading) -> None
     except ValueError as error:
         reading.problems.append(f"{flag.option} {error}.")
         return
-    if flag.rule.handling == "refused" and not flag.changes_nothing(words):
-        reading.problems.append(f"{flag.option} is not supported: {flag.rule.why}.")
+    if flag.rule.handling == "refused" and not (flag.rule.needs or flag.changes_nothing(words)):
+        reading.problems.append(flag.refusal)
     else:
         reading.foreign.append((flag, words))
 

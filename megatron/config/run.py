@@ -211,7 +211,7 @@ class ScheduleConfig:
     def problems(self) -> list[str]:
         found = []
         for low, high in (("min_lr", "lr"), ("lr_warmup_init", "lr"), ("decoupled_min_lr", "decoupled_lr")):
-            if (getattr(self, low) or 0) > (getattr(self, high) or 0):
+            if getattr(self, high) is not None and (getattr(self, low) or 0) > getattr(self, high):
                 found.append(f"{option(low)} {getattr(self, low)} needs a {option(high)} at least as large.")
         for stem in ("lr_decay", "lr_warmup", "lr_wsd_decay"):
             given = [f"{stem}_{unit}" for unit in ("iters", "samples", "tokens", "fraction")]
@@ -273,8 +273,6 @@ class LoggingConfig:
             found.append("--wandb-project needs --wandb-exp-name, the name of the run.")
         if self.profile and self.profile_step_end <= self.profile_step_start:
             found.append("--profile-step-end must be above --profile-step-start.")
-        if self.use_pytorch_profiler and not self.profile:
-            found.append("--use-pytorch-profiler needs --profile.")
         return found
 
 
@@ -283,6 +281,12 @@ class HealthConfig:
     """Watching a long run"""
 
     no_check_for_nan_in_loss_and_grad: bool = flag(False, "Skip a non-finite step and go on, in place of stopping.")
+    rerun_mode: Literal["validate_results", "disabled"] = flag(
+        "validate_results", "Run a step that stops the job again, to find its first NaN and whether it repeats."
+    )
+    verify_integrity: bool = flag(
+        False, "Start only from a checkpoint whose checksums are verified: any of ours, and none in another format."
+    )
     check_weight_hash_across_dp_replicas_interval: int | None = flag(
         None, "Compare every replicated weight at this interval, and before each checkpoint.", least=1
     )

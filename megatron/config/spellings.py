@@ -49,6 +49,11 @@ class Spellings:
     no_pad_vocab_size: bool = flag(False, "--make-vocab-size-divisible-by 1.", aliases=("--disable-pad-vocab-size",))
     num_key_value_heads: int | None = flag(None, "--group-query-attention --num-query-groups N.", least=1)
     add_bias_linear: bool = flag(False, "Biases in linear layers, which is the default.")
+    no_moe_router_bias: bool = flag(False, "No bias on the router's logits, as in older releases of Megatron.")
+    use_te_activation_func: bool = flag(False, "--openai-gelu, Transformer Engine's form, if the activation is GELU.")
+    heed_rope_flags: bool = flag(
+        False, "Apply the flags of RoPE that Megatron ignores under YaRN or latent attention, such as --rotary-percent."
+    )
     llama_model: bool = flag(False, "RMSNorm, SwiGLU and RoPE, unless other flags choose otherwise.")
     no_pipeline_parallel: bool = flag(False, "--pipeline-model-parallel-size 1.")
     deepspeed: bool = flag(False, "The script is Megatron-DeepSpeed's. DeepSpeed itself is not used.")
@@ -78,6 +83,7 @@ class Spellings:
             "no_pad_vocab_size": {"make_vocab_size_divisible_by": 1},
             "num_key_value_heads": {"group_query_attention": True, "num_query_groups": self.num_key_value_heads},
             "add_bias_linear": {"disable_bias_linear": False},
+            "no_moe_router_bias": {"moe_router_bias": False},
             "no_pipeline_parallel": {"pipeline_model_parallel_size": 1},
         }
         return ((option(name), implied) for name, implied in plain.items() if getattr(self, name))
@@ -119,12 +125,12 @@ def fold(values: dict[str, Any], spellings: Spellings, others: list[Implied]) ->
         problems.append("--use-distributed-optimizer means --zero-stage 1, which contradicts stage 0; keep one.")
     if spellings.no_position_embedding and values.get("position_embedding_type") in (None, "learned_absolute"):
         problems.append("--no-position-embedding needs --position-embedding-type rope or none; add one of them.")
-    if values.get("num_experts") == 1 and "moe_router_topk" not in values:
-        del values["num_experts"]  # Megatron-DeepSpeed's way to ask for a dense model
+    if values.get("num_experts") == 0 or (values.get("num_experts") == 1 and "moe_router_topk" not in values):
+        del values["num_experts"]  # the ways to ask for a dense model in Megatron and in Megatron-DeepSpeed
     if spellings.deepspeed and values.get("num_experts"):
         problems.append(
             "--num-experts with --deepspeed asks for DeepSpeed's router, which drops tokens and is not supported; "
-            "drop --deepspeed to train with Megatron's, and see --moe-router-topk and --moe-layer-freq."
+            "without --deepspeed the model has Megatron's instead; see --moe-router-topk and --moe-layer-freq."
         )
     return problems
 

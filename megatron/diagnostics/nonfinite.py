@@ -39,14 +39,17 @@ def is_fatal(result: StepResult, config: Config) -> bool:
 def explain(job: Job, batches: Sequence[Batch], iteration: int, result: StepResult) -> UserError:
     """Collective. The same error on every rank."""
     engine = job.engine
+    what = f"loss is {result.loss}" if not math.isfinite(result.loss) else f"gradient norm is {result.grad_norm}"
+    fault = f"The {what} at iteration {iteration}, and the update was not applied."
+    if job.config.health.rerun_mode == "disabled":
+        return UserError(f"{fault} Without --rerun-mode disabled, the step is run again to find the cause.")
     own = {"weights": _nonfinite(engine.state()["weight"]), "outputs": _probe(engine, batches, iteration)}
     own["gradients"] = _nonfinite(engine.gradients())
     # As a rule all gradients are affected, and only the first in its pass's order is named.
     firsts = {kind: sorted(found, reverse=kind == "gradients")[:1] for kind, found in own.items()}
     ranks = job.host_group.collect(firsts)
     cause = job.host_group.share(_cause(ranks, job.hosts, iteration) if ranks else "")
-    what = f"loss is {result.loss}" if not math.isfinite(result.loss) else f"gradient norm is {result.grad_norm}"
-    return UserError(f"The {what} at iteration {iteration}, and the update was not applied. {cause}")
+    return UserError(f"{fault} {cause}")
 
 
 def _nonfinite(shards: Iterable[Shard]) -> list[Finding]:

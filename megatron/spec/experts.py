@@ -34,7 +34,9 @@ class MoeSpec(Part):
         return Weight(f"{self.name}.router.weight", shape, layer=self.layer, std=std)
 
     def biases(self) -> Stack:
-        return (Weight(f"{self.name}.router.bias", (self.count,), layer=self.layer, role="bias"),) * self.router_bias
+        """Unlike other biases, the router's starts at random, as in Megatron."""
+        bias = Weight(f"{self.name}.router.bias", (self.count,), layer=self.layer, role="bias", std=self.router().std)
+        return (bias,) if self.router_bias else ()
 
     def shared_gate(self) -> Stack:
         shape, std = (1, self.experts.hidden), self.experts.stds[0]

@@ -203,7 +203,7 @@ class ModelSpec:
 def describe(model: ModelConfig, moe: MoEConfig, *, one_qkv_matmul: bool = True) -> ModelSpec:
     hidden, std = model.hidden_size, model.init_method_std
     stds = std, std / math.sqrt(2 * model.num_layers)
-    glu = model.activation_func_clamp_value, model.glu_linear_offset
+    glu = (model.activation_func_clamp_value, model.glu_linear_offset) if model.gated else (None, 0.0)
 
     def norm(
         name: str,
@@ -223,9 +223,8 @@ def describe(model: ModelConfig, moe: MoEConfig, *, one_qkv_matmul: bool = True)
             width = moe.moe_shared_expert_intermediate_size
             shared = replace(mlp("moe.shared", width), shared_expert=True) if width else None
             routing = moe.num_experts, moe.moe_router_topk, moe.moe_router_enable_expert_bias
-            second = MoeSpec(
-                f"{name}.moe", at, experts, shared, *routing, moe.moe_router_bias, moe.moe_shared_expert_gate
-            )
+            gated = moe.moe_shared_expert_gate and shared is not None
+            second = MoeSpec(f"{name}.moe", at, experts, shared, *routing, moe.moe_router_bias, gated)
 
         before, after = (
             tuple(

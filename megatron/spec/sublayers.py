@@ -115,8 +115,8 @@ class HeadsSpec(Part):
 
     def sinks(self) -> AffineSpec:
         traits: dict[str, Any] = {"layer": self.layer, "cut": Cut(0), "zero_class": "attention"}
-        logits = Weight(f"{self.name}.sinks.weight", (self.heads,), role="bias", **traits)
-        return AffineSpec((logits,) * (self.softmax == "learnable"))
+        logits = Weight(f"{self.name}.sinks.weight", (self.heads,), role="bias", std=self.stds[0], **traits)
+        return AffineSpec((logits,) if self.softmax == "learnable" else ())
 
     def inputs(self) -> list[AffineSpec]:
         """The matmuls and norms that lead to the heads."""

@@ -5,10 +5,13 @@ from fnmatch import fnmatchcase
 
 import pytest
 
+from megatron.config import validate
 from megatron.config.flag import flags_of
 from megatron.config.foreign import foreign_flags, rules
 from megatron.config.notices import notices
 from megatron.config.parser import TRAINER_SECTIONS
+from megatron.errors import UserError
+from megatron.spec.model import spec_of
 from tests.config.jobs import job, refusal
 
 OURS = {
@@ -52,10 +55,79 @@ def test_accepted_flags_are_all_named_on_one_line_and_change_no_field():
     assert config.replace(unused=job().unused) == job()
 
 
+NEEDS = {  # flags with which Megatron reads a flag that has this need, and flags with which it does not
+    "": ("", ""),
+    "experts": ("--num-experts 4", "--num-experts 0"),
+    "capacity": ("--num-experts 4 --moe-expert-capacity-factor 1", "--num-experts 4"),
+    "muon": ("--optimizer muon", ""),
+    "muon with experts": ("--optimizer muon --num-experts 4", "--optimizer muon"),
+    "head norms": ("--qk-layernorm", ""),
+    "predictions": ("--mtp-num-layers 1 --position-embedding-type rope", ""),
+    "pipeline": ("--pipeline-model-parallel-size 2", ""),
+    "cyclic": ("--dataloader-type cyclic", ""),
+    "sentencepiece": ("--tokenizer-type Llama2Tokenizer --tokenizer-model a", ""),
+    "random weights": ("", "--pretrained-checkpoint a"),
+    "checkpoint": ("--load a", ""),
+    "checkpoint's flags": ("--load a --use-checkpoint-args", ""),
+    "rolling": ("--save a --save-interval 2 --non-persistent-save-interval 1", ""),
+}
+
+
+def test_no_flag_for_safety_is_ignored():
+    names = """check-for-spiky-loss check-for-large-grads adlr-autoresume inprocess-restart enable-ft-package
+        replication no-save-tokenizer-assets gpu-sniff-test-interval result-rejected-tracker-filename"""
+    assert all("is not supported" in refusal(used(OTHERS[f"--{name}"])) for name in names.split())
+    assert notices(job("--verify-integrity --rerun-mode validate_results")) == ()
+    assert "--rerun-mode must be" in refusal("--rerun-mode report_determinism_stats")
+
+
+def test_only_a_flag_that_leaves_the_model_alone_is_to_be_dropped():
+    advised = [rule.flags for rule in rules() if "drop it" in rule.why]
+    assert advised == ["non-persistent-*-ckpt-dir", "error-injection-rate fault-injector-*", "*-save-tokenizer-assets"]
+    assert "drop" not in refusal("--z-loss-strength 0.1")
+
+
+@pytest.mark.parametrize(
+    ("model", "flag"),
+    [
+        ("", "--enable-gpt-oss"),
+        ("", "--export-force-local-attention"),
+        ("", "--glu-linear-offset 1"),
+        ("", "--activation-func-clamp-value 7"),
+        ("", "--use-pytorch-profiler"),
+        ("", "--decoupled-min-lr 0.1"),
+        ("--swiglu --ffn-hidden-size 8", "--openai-gelu"),
+        ("--num-experts 4", "--moe-shared-expert-gate"),
+        ("--num-experts 4", "--moe-router-num-groups 2"),
+        ("--optimizer muon", "--muon-tp-mode blockwise"),
+        ("--position-embedding-type rope --multi-latent-attention --disable-bias-linear", "--add-qkv-bias"),
+        ("--position-embedding-type rope --multi-latent-attention", "--no-rope-freq 2"),
+    ],
+)
+def test_a_flag_that_megatron_ignores_in_this_job_is_listed_and_leaves_the_model(model, flag):
+    plain, config = (job(f"{flags} --padded-vocab-size 128") for flags in (model, f"{model} {flag}"))
+    assert flag.split()[0] in notices(config)[0] and notices(config)[0].startswith("Ignored")
+    assert repr(spec_of(config)) == repr(spec_of(plain))
+
+
+def test_defaults_that_follow_from_other_flags_are_megatrons():
+    def router_bias(flags):
+        return spec_of(job(f"--num-experts 4 --padded-vocab-size 128 {flags}")).weights.get("layers.0.moe.router.bias")
+
+    assert router_bias("").std == 0.02 and router_bias("--disable-bias-linear --moe-router-bias")
+    assert router_bias("--disable-bias-linear") is router_bias("--no-moe-router-bias") is None
+    assert job("--disable-bias-linear --use-te-activation-func").model.activation == "gelu_tanh"
+
+
 def test_refused_flags_are_named_with_the_alternative_and_pass_at_their_default():
     refused = [each for each in OTHERS.values() if each.rule.handling == "refused"]
     for each in refused:
-        assert refusal(used(each)) == f"{each.option} is not supported: {each.rule.why}."
+        with_it, without_it = NEEDS[each.rule.needs]
+        with pytest.raises(UserError) as caught:
+            validate(job(f"{with_it} {used(each)}", world=2))
+        assert str(caught.value) == f"{each.option} is not supported: {each.rule.why}."
+        if each.rule.needs:
+            assert f" {each.option} (" in notices(job(f"{without_it} {used(each)}"))[0]
     defaults = [f"{each.option} {shlex.quote(each.default)}" for each in refused if each.default != "-"]
     assert "--moe-token-drop-policy" in notices(job(" ".join(defaults)))[0]
 
@@ -106,10 +178,10 @@ YARN = "--position-embedding-type yarn --rotary-scaling-factor 4"
         (f"{LATENT} --rotary-scaling-factor 4", "--yarn-beta-fast 8"),
     ],
 )
-def test_the_line_warns_of_a_flag_that_only_megatron_ignores(model, flag):
+def test_a_flag_of_rope_that_megatron_ignores_counts_only_on_request(model, flag):
     (line,) = notices(job(f"{model} {flag}"))
-    assert f"Megatron ignores {flag.split()[0]}," in line
-    assert notices(job(f"{model} --rotary-percent 1.0")) == ()
+    assert line.startswith(f"Ignored, with no effect on the mathematics here: {flag.split()[0]} (as in Megatron")
+    assert job(f"{model} {flag}").model == job(model).model != job(f"{model} {flag} --heed-rope-flags").model
 
 
 def test_muons_flags_of_other_megatron_releases_are_known():
@@ -118,7 +190,7 @@ def test_muons_flags_of_other_megatron_releases_are_known():
     (line,) = notices(job(f"--optimizer muon {speed} {LATENT} --muon-no-split-qkv"))
     assert "--muon-ns-batch-size, --muon-no-concurrent-groups, --muon-no-split-qkv (--multi-latent-attention)" in line
     for flag in ("--muon-split-qkv-per-head", "--muon-split-mla-qkv", "--moe-router-skip-muon"):
-        assert refusal(f"--optimizer muon {flag}").startswith(f"{flag} is not supported: Muon takes")
+        assert refusal(f"--optimizer muon --num-experts 4 {flag}").startswith(f"{flag} is not supported: Muon takes")
 
 
 def test_older_shorthands_leave_room_for_newer_layers():

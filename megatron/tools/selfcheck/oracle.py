@@ -83,7 +83,7 @@ def shapes(model: ModelConfig, moe: MoEConfig) -> dict[str, tuple[int, ...]]:
             add_mlp(f"{layer}.mlp", model.mlp_width)
             continue
         add(f"{layer}.moe.router", (moe.num_experts, hidden), moe.moe_router_bias)
-        if moe.moe_shared_expert_gate:
+        if moe.moe_shared_expert_gate and moe.moe_shared_expert_intermediate_size:
             add(f"{layer}.moe.shared_gate", (1, hidden), False)
         if moe.moe_router_enable_expert_bias:
             found[f"{layer}.moe.router.expert_bias"] = (moe.num_experts,)
