@@ -54,7 +54,9 @@ class CheckpointConfig:
     no_save_optim: bool = flag(False, "Save weights and position, without the optimizer's state.")
     no_save_rng: bool = flag(False, "No effect: dropout follows from the seed and the iteration.")
     load: str | None = flag(
-        None, "Start from this: our checkpoints, Megatron's, a Hugging Face folder, or hf://OWNER/NAME."
+        None,
+        "Start from this: our checkpoints, Megatron's, a Hugging Face folder, or hf://OWNER/NAME.",
+        never_empty=True,
     )
     ckpt_step: int | None = flag(None, "Load this iteration, not the newest.", least=0)
     finetune: bool = flag(False, "Load the weights alone, and start at iteration 0.")

@@ -16,15 +16,17 @@ Flags are written as for Megatron: no abbreviations, `--flag=value` works, integ
 flag keeps its last value. Choices may be in any letter case. Each of Megatron's flags works (the tables), or is
 [ignored](#ignored), or [runs in our own format](#own-format), or is [refused](#refused).
 
-An unset shell variable gives an empty value. Optional text, such as `--load` or `--tensorboard-dir`, then counts as
-not given, with a warning. An empty `--save`, `--pretrained-checkpoint`, `--data-path`, `--train-data-path`, `--split`,
-`--deepspeed-config`, number or choice is refused, and so is an empty word inside a list. One at a list's end may stand
-for further flags, so it is left out with a warning. A flag that another one cancels is listed as ignored."""
+An unset shell variable gives an empty value. Optional text, such as `--tensorboard-dir`, then counts as
+not given, with a warning. An empty `--save`, `--load`, `--pretrained-checkpoint`, `--data-path`, `--train-data-path`,
+`--split`, `--deepspeed-config`, number or choice is refused, and so is an empty word inside a list. One at the end of
+another list may stand for further flags, so it is left out with a warning. A flag that another one cancels is listed
+as ignored."""
 
 HANDLINGS = {
     "ignored": "These cannot change the mathematics here. They are accepted, and one start-up line lists them.",
     "own format": "These only pick a number format. The same line says what runs instead, and the extra memory.",
-    "refused": "These stop the job, with the alternative. At its default value, each passes.",
+    "refused": "These stop the job, with the alternative. Each passes at its default value, or where Megatron would not "
+    "read it, as with a router's flag in a dense model.",
 }
 
 

@@ -110,6 +110,8 @@ def _read_field(flag: Flag, name: str, words: list[str], reading: Reading) -> No
         reading.empty[flag.option] = f"{name} is empty, and counts as not given"
         return
     if given and given != words and flag.items[-1:] == (...,):
+        if flag.never_empty:  # it may as well be an unset "$SECOND_CORPUS"
+            given = words
         reading.empty[flag.option] = f"{name} ends in an empty word, which is left out"
     try:
         reading.values[flag.name] = flag.read(given or words[: bool(flag.items)])

@@ -13,6 +13,7 @@ import torch
 
 from megatron.batch import Batch
 from megatron.config.data import DataConfig
+from megatron.data import padding
 from megatron.data.samples import Sample
 from megatron.data.tokenizers import Tokenizer
 from megatron.errors import UserError
@@ -83,26 +84,40 @@ class Collator:
         mask = row.get("loss_mask", np.ones(self.seq_length, np.float32)) * counted
         if isinstance(item, Sample):
             mask = mask * (positions < self.seq_length - item.filler)
-        if config.eod_mask_loss:
-            mask = mask * ~ends
+        pad_tokens = np.zeros_like(ends)
         if pad is not None:
             pad_tokens, pad_labels = self._padding(item, tokens == pad, labels == pad)
             mask = np.where(pad_labels, 0, mask)
             row["tokens"], row["labels"] = np.where(pad_tokens, 0, tokens), np.where(pad_labels, 0, labels)
-        row["loss_mask"] = mask
 
-        after_eod = np.maximum.accumulate(np.where(np.roll(ends, 1), positions, 0))
-        after_bound = np.zeros_like(positions)
+        after_eod, after_bound = padding.starts_after(ends), np.zeros_like(positions)
         if config.dataloader_inter_document_masking:
             counts = self._lengths(item, name)
             after_bound = np.repeat(np.cumsum(counts) - counts, counts)[: self.seq_length]
+            mask = np.where(positions < counts[:-1].sum(), mask, 0)
         elif isinstance(item, Mapping) and BOUNDS in item:
             raise UserError(f"{name} has '{BOUNDS}'. Pass --dataloader-inter-document-masking, which applies them.")
-        if config.reset_attention_mask or config.dataloader_inter_document_masking:
-            row["first_keys"] = np.maximum(after_bound, after_eod * config.reset_attention_mask)
+        starts = np.maximum(after_bound, after_eod) if config.reset_attention_mask else after_bound
+        if not isinstance(item, Sample):  # a file's window may begin anywhere
+            on_the_left = padding.leading(pad_tokens, starts)
+            after_padding = padding.starts_after(on_the_left & ~np.roll(on_the_left, -1))
+            if after_padding.any() and not config.masks_documents:
+                raise UserError(
+                    f"{name} is padded on the left, so its tokens would attend to the padding. Pad on the right, or "
+                    f"give '{BOUNDS}' and pass --dataloader-inter-document-masking."
+                )
+            after_bound, starts = np.maximum(after_bound, after_padding), np.maximum(starts, after_padding)
+            mask = np.where(on_the_left, 0, mask)
+
+        trained = mask != 0
+        if config.eod_mask_loss:  # a document's own end is no padding, but a run of such tokens is
+            mask, trained = np.where(ends, 0, mask), trained & ~(ends & (labels == self.tokenizer.eod))
+        row["loss_mask"], row["padding"] = mask, padding.trailing(trained, starts) | (pad_tokens & ~trained)
+        if config.masks_documents:
+            row["first_keys"] = starts
         if "position_ids" not in row:
-            resets = config.reset_position_ids and not self.own_positions
-            row["position_ids"] = positions - np.maximum(after_bound, after_eod * resets)
+            learned_starts = np.maximum(after_bound, after_eod) if config.reset_position_ids else after_bound
+            row["position_ids"] = positions - (starts if self.own_positions else learned_starts)
         elif not 0 <= row["position_ids"].min() <= row["position_ids"].max() < self.seq_length:
             raise UserError(f"'position_ids' of {name} must lie from 0 to {self.seq_length - 1}.")
         return row

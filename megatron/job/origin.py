@@ -102,6 +102,11 @@ def _refuse_empty_load(config: Config, load: str) -> None:
 def _fitted(config: Config, source: Source, finetune: bool, notices: list[str]) -> Origin:
     """Completes the flags from the checkpoint, and refuses those that do not fit it."""
     flags, given = config.checkpoint, config
+    if config.health.verify_integrity and source.format != "native":
+        raise UserError(
+            f"--verify-integrity cannot verify {source.path}: only checkpoints in our own format have checksums that "
+            "are read. Check its files by other means, and start once without the flag."
+        )
     config = validate(_adopted(config, source))
     if not flags.supplies_model and (taken := _left_out(given, config)):
         notices.append(f"not given, so taken from the checkpoint: {', '.join(taken)}")

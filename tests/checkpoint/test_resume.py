@@ -198,3 +198,13 @@ def test_a_missing_checkpoint_in_save_is_a_first_start_or_exits(tmp_path, monkey
         train(GPT, *keeping("runs/first"), "--exit-on-missing-checkpoint")
     train(GPT, "--load runs/first --save runs/first --save-interval 4")  # spelled like a name on the hub
     assert "holds no checkpoint; starting from random weights" in capfd.readouterr().err
+
+
+def test_a_checkpoint_keeps_its_model_where_a_new_run_would_get_another(tmp_path):
+    """Earlier releases gave the router no bias, and heeded --rotary-percent under YaRN."""
+    model = f"{GPT} --num-experts 2 --kv-channels 8 --position-embedding-type yarn --rotary-percent 0.5"
+    earlier = "--no-moe-router-bias --heed-rope-flags"
+    train(model, earlier, keeping(tmp_path / "whole"))
+    train(model, earlier, keeping(tmp_path / "parts"), "--exit-interval 2")
+    train(model, keeping(tmp_path / "parts"), "--verify-integrity")
+    assert_same(tensors(tmp_path / "parts"), tensors(tmp_path / "whole"))

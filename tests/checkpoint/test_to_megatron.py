@@ -28,7 +28,7 @@ MODELS = {
     "gpt": "",
     "gqa": f"{GQA} --qk-layernorm --add-qkv-bias --kv-channels 8",
     "moe": f"{GQA} --num-experts 4",
-    "biased": "--num-experts 2 --squared-relu",
+    "biased": "--num-experts 2 --squared-relu --no-moe-router-bias",
     "mixed": f"{GQA} --num-experts 4 --moe-layer-freq [0,1] --moe-shared-expert-intermediate-size 12 "
     "--moe-ffn-hidden-size 16 --moe-router-score-function sigmoid --moe-router-enable-expert-bias "
     "--moe-router-bias-update-rate 0.05",
@@ -37,7 +37,7 @@ MODELS = {
     "--yarn-original-max-position-embeddings 64 --no-yarn-correction-range-round-to-int --mscale 0.7 "
     "--mscale-all-dim 0.4 --softmax-type off-by-one",
     "gpt-oss": "--position-embedding-type rope --quick-geglu --glu-linear-offset 1 --activation-func-clamp-value 0.9 "
-    "--softmax-type learnable --num-experts 4 --moe-router-bias --ffn-hidden-size 12",
+    "--softmax-type learnable --num-experts 4 --ffn-hidden-size 12",
     "groups": f"{GQA} --num-experts 8 --moe-router-num-groups 4 --moe-router-group-topk 2 --moe-router-topk 3 "
     "--moe-shared-expert-intermediate-size 12 --moe-shared-expert-gate --mtp-num-layers 2",
     "latent": f"{GQA} --num-query-groups 6 --multi-latent-attention --qk-layernorm --q-lora-rank 10 --kv-lora-rank 8 "
@@ -102,7 +102,8 @@ def test_the_model_its_flags_and_its_position_survive(tmp_path, model):
 
     flags = (export / "megatron_flags.txt").read_text().split()
     assert {word for word in flags if word.startswith("--")} <= foreign_flags().keys()
-    flags += ["--moe-router-bias"] * ("--moe-router-bias " in model)  # which Megatron takes from the other biases
+    if "--no-moe-router-bias" in model:  # Megatron's router has one all the same, which the export fills with zeros
+        flags.append("--no-moe-router-bias")
     config = parse([*flags, *words("--micro-batch-size 1 --train-iters 1 --lr 1")])
     assert not any(model_differences(before, config.model, config.moe))
     assert config.model.vocab_size == before.model.vocab_size and not config.model.openai_gelu
@@ -236,3 +237,8 @@ def test_megatron_core_loads_it_and_gives_our_logits(tmp_path, on_ranks, tp, ep)
         uncut = tp > 1 and "--num-experts" in MODELS[name] and "--disable-bias-linear" not in MODELS[name]
         for form in ("torch_dist", "torch")[: 2 - uncut]:
             assert_same(tensors(tmp_path / name / f"export-{form}"), weights(tmp_path / name / "run"))
+
+
+def test_a_checkpoint_whose_checksums_are_not_read_is_refused_under_verify_integrity(tmp_path):
+    with pytest.raises(UserError, match="--verify-integrity cannot verify"):
+        train(GPT, "--pretrained-checkpoint", exported(tmp_path, ""), "--verify-integrity")

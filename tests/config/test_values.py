@@ -41,10 +41,10 @@ def test_an_empty_word_inside_a_list_is_refused(flags):
 
 
 def test_empty_optional_text_counts_as_not_given_and_is_named():
-    config = job("--load earlier --load '' --tensorboard-dir ' ' --metrics-file '' --metrics-file m")
+    config = job("--metrics-file earlier --metrics-file '' --tensorboard-dir ' ' --metrics-file '' --metrics-file m")
     assert (config.checkpoint.load, config.logging.tensorboard_dir, config.logging.metrics_file) == (None, None, "m")
     assert notices(config) == (
-        "Warning: --load is empty, and counts as not given; --tensorboard-dir is empty, and counts as not given. "
+        "Warning: --metrics-file is empty, and counts as not given; --tensorboard-dir is empty, and counts as not given. "
         "Is a shell variable unset?",
     )
 
@@ -53,6 +53,7 @@ def test_an_empty_word_after_a_list_is_named_and_after_one_value_is_nothing():
     config = job("--iterations-to-skip 1 2 ''")
     assert config.run.iterations_to_skip == (1, 2)
     assert "--iterations-to-skip ends in an empty word" in notices(config)[0]
+    assert "--data-path has an empty word" in refusal("--data-path a ''") and "--load is empty" in refusal("--load ''")
     assert job("--lr 1 '' --num-workers 2 ''") == job("--lr 1 --num-workers 2")
 
 

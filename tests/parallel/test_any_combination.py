@@ -9,11 +9,14 @@ import itertools
 import math
 import os
 import random
+from dataclasses import replace
 
 import pytest
 
 from megatron.errors import UserError
-from megatron.tools.selfcheck.compare import DOCUMENTS, LATENT, YARN, Case, run_engine
+from megatron.tools.selfcheck.compare import DOCUMENTS, LATENT, YARN, Case, errors, run_engine, run_oracle
+from megatron.tools.selfcheck.results import LIMITS
+from tests.fused.test_steps import run as run_interpreted
 from tests.parallel.exact import CP, EP, ETP, PP, TP, assert_match, heads
 from tests.parallel.replay import Operation, replay
 
@@ -52,7 +55,7 @@ def draw(seed):
         maybe(f"--window-size 3,0 {maybe('--window-attn-skip-freq 2', 0.7)}", 0.4),
         maybe("--window-rotary-base 30", 0.5),
         maybe("--no-window-rope-scaling", 0.5),
-        f"{YARN} --original-max-position-embeddings 9 --mscale-all-dim {one(0, 0.7)}",
+        f"{YARN} --heed-rope-flags --original-max-position-embeddings 9 --mscale-all-dim {one(0, 0.7)}",
         "--longrope-short-factor 1 1.1 1.3 2 --longrope-long-factor 1.5 2 3 7",
         maybe(f"--softmax-type {one('off-by-one', 'learnable')}"),
         maybe("--glu-linear-offset 1 --activation-func-clamp-value 1" * ("glu" in activation), 0.5),
@@ -103,7 +106,7 @@ def draw(seed):
             maybe("--moe-z-loss-coeff 0.05"),
             maybe("--moe-expert-capacity-factor 0.8"),
             maybe(f"--moe-shared-expert-intermediate-size 9 {maybe('--moe-shared-expert-gate', 0.5)}", 0.4),
-            maybe("--moe-router-bias"),
+            one("", "--moe-router-bias", "--no-moe-router-bias"),
             maybe(
                 "--num-experts 6 --moe-router-num-groups 3 --moe-router-group-topk 2 --moe-router-group-score-topk 2"
             ),
@@ -148,6 +151,24 @@ def test_draw(pool, seed):
     assert unfinished == (0,) * case.world
     assert all(logs) or case.world == 1
     replay(logs)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [seed if seed == FIRST else pytest.param(seed, marks=pytest.mark.slow) for seed in range(FIRST, FIRST + DRAWS)],
+)
+def test_fused_draw(pool, seed):
+    """The same draws with the fused kernels, which have no float64 form, under Triton's interpreter."""
+    case = draw(seed)
+    case = replace(case, flags=f"{case.flags} --fused-kernels on", precision="", steps=0, micro_batches=1)
+    try:
+        _ = case.config
+    except UserError as refusal:
+        pytest.skip(f"refused: {str(refusal).splitlines()[0]}")
+    outcomes, launches = zip(*pool.run(run_interpreted, case))
+    expected = run_oracle(case)
+    assert max(error for outcome in outcomes for error in errors(outcome, expected).values()) < LIMITS["fp32"]
+    assert any(launches)
 
 
 def test_most_draws_are_accepted():
