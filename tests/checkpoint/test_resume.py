@@ -204,7 +204,7 @@ def test_a_checkpoint_keeps_its_model_where_a_new_run_would_get_another(tmp_path
     """Earlier releases gave the router no bias, and heeded --rotary-percent under YaRN."""
     model = f"{GPT} --num-experts 2 --kv-channels 8 --position-embedding-type yarn --rotary-percent 0.5"
     earlier = "--no-moe-router-bias --heed-rope-flags"
-    train(model, earlier, keeping(tmp_path / "whole"))
-    train(model, earlier, keeping(tmp_path / "parts"), "--exit-interval 2")
-    train(model, keeping(tmp_path / "parts"), "--verify-integrity")
+    train(model, earlier, *keeping(tmp_path / "whole"))
+    train(model, earlier, *keeping(tmp_path / "parts"), "--exit-interval 2")
+    train(model, *keeping(tmp_path / "parts"), "--verify-integrity")
     assert_same(tensors(tmp_path / "parts"), tensors(tmp_path / "whole"))

@@ -133,7 +133,7 @@ def test_what_megatron_would_compute_differently_is_refused(tmp_path, model):
 
 
 def described(flags):
-    config = parse(words(GPT, "--padded-vocab-size 56", flags))
+    config = parse(words(GPT, "--padded-vocab-size 56 --heed-rope-flags", flags))
     return Source(path=Path("run"), format="native", flags=asdict(config.model) | asdict(config.moe), index=dict)
 
 

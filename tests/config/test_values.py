@@ -41,10 +41,10 @@ def test_an_empty_word_inside_a_list_is_refused(flags):
 
 
 def test_empty_optional_text_counts_as_not_given_and_is_named():
-    config = job("--metrics-file earlier --metrics-file '' --tensorboard-dir ' ' --metrics-file '' --metrics-file m")
-    assert (config.checkpoint.load, config.logging.tensorboard_dir, config.logging.metrics_file) == (None, None, "m")
+    config = job("--overlap-trace earlier --overlap-trace '' --wandb-entity ' ' --metrics-file '' --metrics-file m")
+    assert (config.logging.overlap_trace, config.logging.wandb_entity, config.logging.metrics_file) == (None, None, "m")
     assert notices(config) == (
-        "Warning: --metrics-file is empty, and counts as not given; --tensorboard-dir is empty, and counts as not given. "
+        "Warning: --overlap-trace is empty, and counts as not given; --wandb-entity is empty, and counts as not given. "
         "Is a shell variable unset?",
     )
 
@@ -115,7 +115,7 @@ MOE = "--num-experts 4"
         ("--override-opt-param-scheduler", "--load x", "--no-load-optim"),
         ("--no-load-optim", "--load x", "--finetune"),
         ("--continue-datasets", "--load x", "--finetune"),
-        ("--allow-data-change", "--load x", "--load ''"),
+        ("--allow-data-change", "--load x", "--finetune"),
         ("--min-lr 1e-4", "", "--lr-decay-style constant"),
         ("--lr-decay-iters 5", "--lr-decay-style constant --lr-warmup-fraction 0.1", "--lr-warmup-fraction 0"),
         ("--lr-warmup-init 1e-4", "--lr-warmup-iters 1", "--lr-warmup-iters 0"),

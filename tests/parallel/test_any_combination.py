@@ -153,22 +153,31 @@ def test_draw(pool, seed):
     replay(logs)
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [seed if seed == FIRST else pytest.param(seed, marks=pytest.mark.slow) for seed in range(FIRST, FIRST + DRAWS)],
-)
-def test_fused_draw(pool, seed):
-    """The same draws with the fused kernels, which have no float64 form, under Triton's interpreter."""
+def fused_draw(seed):
+    """The same draw with the fused kernels, which have no float64 form. Skips the test if it is refused."""
     case = draw(seed)
     case = replace(case, flags=f"{case.flags} --fused-kernels on", precision="", steps=0, micro_batches=1)
     try:
         _ = case.config
     except UserError as refusal:
         pytest.skip(f"refused: {str(refusal).splitlines()[0]}")
-    outcomes, launches = zip(*pool.run(run_interpreted, case))
+    return case
+
+
+def assert_near_one_process(case, outcomes):
     expected = run_oracle(case)
-    assert max(error for outcome in outcomes for error in errors(outcome, expected).values()) < LIMITS["fp32"]
+    assert max(error for outcome in outcomes for error in errors(outcome, expected).values()) < LIMITS["fp32"], case
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=() if seed == 1 else pytest.mark.slow) for seed in range(FIRST, FIRST + DRAWS)]
+)
+def test_fused_draw(pool, seed):
+    """Triton's interpreter is slow, so the default suite has one small draw. tests/gpu runs more."""
+    case = fused_draw(seed)
+    outcomes, launches = zip(*pool.run(run_interpreted, case))
     assert any(launches)
+    assert_near_one_process(case, outcomes)
 
 
 def test_most_draws_are_accepted():
