@@ -170,7 +170,7 @@ def assert_near_one_process(case, outcomes):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=() if seed == 1 else pytest.mark.slow) for seed in range(FIRST, FIRST + DRAWS)]
+    "seed", [28, *(pytest.param(each, marks=pytest.mark.slow) for each in range(FIRST, FIRST + DRAWS))]
 )
 def test_fused_draw(pool, seed):
     """Triton's interpreter is slow, so the default suite has one small draw. tests/gpu runs more."""
