@@ -21,6 +21,7 @@ from domino.graphs import Recorder
 from domino.group import backend_of
 from megatron.batch import Batch
 from megatron.engine.captures import Captures
+from megatron.engine.documents import DocumentPadding
 from megatron.engine.passes import MicroBatch, Passes, Totals, for_training
 from megatron.errors import summary
 from megatron.model.gpt import GPT
@@ -75,12 +76,13 @@ class Graphs:
         self._recorder = recorder if expected and not reason and not isinstance(recorder, str) else None
         if self._recorder is not None:
             self._mesh.recorders.add(self._recorder)
+        self._documents = DocumentPadding(self._mesh, parts.model.num_attention_heads)
         self._limits = parts.dispatch_limits
         self._limits.watching = self._recorder is not None and self._mesh.ep.size > 1
 
     @property
     def replays(self) -> bool:
-        return self._recorder is not None and self.failure is None
+        return self._recorder is not None and self.failure is None and not self._documents.too_costly
 
     def ready(self, batches: Sequence[Batch], split: Split) -> bool:
         """Returns whether `replay` can take these batches. It may capture first, which overwrites the gradients."""
@@ -113,6 +115,12 @@ class Graphs:
             self._say(f"CUDA graphs: off, since {self._obstacle}.")
         if self._recorder is None or self._paused:
             return True
+        self._documents.update(batches)
+        if self._documents.too_costly:
+            self.release()
+            self._say("CUDA graphs: off for now, since padding for so many and such long documents would cost more.")
+            return False
+        batches = [self._documents.applied(batch) for batch in batches]
         ways, held = [], []
         for variant in variants:
             with variant() as split:
@@ -154,7 +162,8 @@ class Graphs:
     def _way(self, batch: Batch, split: Split) -> Hashable:
         mesh = self._mesh
         groups = tuple(id(group.process_group) for group in (mesh.tp, mesh.cp, mesh.ep))
-        return batch.tokens.shape, batch.limits, split, self._parts.schedule, mesh.link.muted, mesh.compression, groups
+        sizes = batch.tokens.shape, self._documents.limits
+        return sizes, split, self._parts.schedule, mesh.link.muted, mesh.compression, groups
 
     def _holds(self, batches: Sequence[Batch], split: Split) -> bool:
         """Pipeline ranks differ in which graphs two counts share, so there only a count that was captured will do."""

@@ -16,7 +16,9 @@ def obstacle(config: Config) -> str | None:
         "a pipeline's graphs cannot place the tensors that --compile's kernels allocate": (
             config.compute.compile and parallel.pipeline_model_parallel_size > 1
         ),
-        "document masks change the attention kernels' sizes with every batch": config.data.masks_documents,
+        "the padding of a graph's documents changes the order of attention's sums, which --deterministic-mode fixes": (
+            config.data.masks_documents and config.compute.deterministic_mode
+        ),
         "a replay would skip your block's or loss's Python (if that does the same every time, pass --cuda-graphs on, "
         "in place of any of Megatron's flags for graphs)": config.own_code and not vouched,
     }

@@ -37,9 +37,14 @@ def test_which_jobs_can_be_captured():
         "--zero-stage 2",
         "--num-experts 2 --expert-model-parallel-size 2",
         "--attention-dropout 0.1",
+        "--reset-attention-mask",
     ):
         assert obstacle(Case(2, more, precision="--bf16").config) is None
-    for more in ("--num-experts 2 --fused-kernels off", f"{PP} 2 --compile"):
+    for more in (
+        "--num-experts 2 --fused-kernels off",
+        f"{PP} 2 --compile",
+        "--reset-attention-mask --deterministic-mode",
+    ):
         assert obstacle(Case(2, more, precision="--bf16").config)
     config, env = Case(2, f"{TP} 2 --hidden-dropout 0.1").config, {}
     startup.prepare_cuda(config, env, old_gpu=True)
