@@ -79,7 +79,7 @@ def test_auto_trains_exactly_as_its_choice_would(ranks, tmp_path, layout):
     more = [*layout.split(), *SMALLER, "--train-iters", 3, "--input-split-dim"]  # dropout is on
     ranks.run(printed, flags(tmp_path / "fixed", *more, "seq"))
     said = ranks.run(with_winner, SEQ, flags(tmp_path / "auto", *more, "auto"))
-    assert "auto: seq x 2 (unsplit has 50% of its speed; batch x 2 has 50% of its speed)" in said[0]
+    assert "auto: seq x 2 (unsplit has 50% of its speed; batch x 2 has 50% of its speed" in said[0]
     assert len(curve(tmp_path / "auto")) == 3
     assert curve(tmp_path / "auto") == curve(tmp_path / "fixed")
 
@@ -90,6 +90,16 @@ def test_a_checkpoint_keeps_the_choice_until_the_layout_changes(ranks, tmp_path)
     assert "seq x 2 (kept from the checkpoint)" in ranks.run(with_winner, UNSPLIT, [*auto, *TP2])[0]
     assert "is not the checkpoint's" in ranks.run(with_winner, UNSPLIT, auto)[0]
     assert [row["slices"] for row in rows(tmp_path)] == [2, 2, 2, 2, 1, 1]
+
+
+def test_auto_may_choose_pairs_and_a_checkpoint_keeps_them(ranks, tmp_path):
+    more, winner = [*TP2, *SMALLER, "--train-iters", 3, "--input-split-dim"], Setting(paired=True)
+    ranks.run(printed, flags(tmp_path / "fixed", *more, "none", "--overlap-moe-expert-parallel-comm"))
+    auto = flags(tmp_path / "auto", *more, "auto", "--exit-interval", 2)
+    assert "auto: unsplit, paired (unsplit has 50%" in ranks.run(with_winner, winner, auto)[0]
+    assert "unsplit, paired (kept from the checkpoint)" in ranks.run(with_winner, SEQ, auto)[0]
+    assert [row["paired"] for name in ("auto", "fixed") for row in rows(tmp_path / name)] == [True] * 6
+    assert curve(tmp_path / "auto") == curve(tmp_path / "fixed")
 
 
 def compare(argv, limits=()):
@@ -128,6 +138,8 @@ def test_compare_splits_prints_a_table_and_writes_nothing(ranks, tmp_path):
         ("batch x 2", "12,000.0", "50%"),
         ("seq x 2", "8,000.0", "75%"),
         ("seq x 4", "12,000.0", "50%"),
+        ("unsplit, paired", "12,000.0", "50%"),
+        ("batch x 2, paired", "12,000.0", "50%"),
         ("batch x 2, 8-bit activations", "5,000.0", "120%"),
     ]
     assert "--compress-activations int8, a step is 1.60 (1.60 to 1.60) times as fast" in first

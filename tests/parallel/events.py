@@ -47,7 +47,7 @@ class Recorder(TorchDispatchMode):
 
 def record_step(case, mesh):
     engine = build_engine(case, mesh)
-    batches = random_batches(case.config, case.micro_batches, dp_rank=mesh.dp.rank)
+    batches = random_batches(case.config, case.micro_batches, dp_rank=mesh.dp.rank, device=mesh.device)
     with Recorder(mesh.link, case.config.moe.num_experts) as recorder:
         engine.step(batches, 0, RATES)
     assert not recorder.open, "a collective was never waited for"

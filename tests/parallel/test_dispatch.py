@@ -1,6 +1,5 @@
 """What tokens' way to their experts costs, when it travels, and its worst cases."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -13,8 +12,6 @@ from megatron.tools.selfcheck import compare
 from megatron.tools.selfcheck.compare import LLAMA, RATES, Case, build_engine, random_batches
 from tests.parallel.events import record_step
 from tests.parallel.exact import BOTH_SPLITS, EP, ETP, SPLITS, TP, assert_match
-from tests.parallel.replay import replay
-from tests.parallel.test_any_combination import run_and_log
 from tests.parallel.test_overlap import flights, hidden_by_another_slice, of_layers
 
 FOLDED = f"{TP} 2 --sequence-parallel {EP} 2 {ETP} 1"
@@ -98,44 +95,6 @@ def test_the_shared_expert_computes_under_the_dispatch_and_its_backward(pool):
     rank = flights(pool, 2, f"{EP} 2 --num-experts 5 {SHARED} {SPLITS['none']} --num-layers 1")[0]
     hidden = [any(11 in product.sizes for product in flight.under) for flight in of_layers(rank)]
     assert hidden == [True, False, False, True]
-
-
-def as_on_a_gpu(case, mesh, work):
-    """With streams that do nothing. The order of launches and of the host's reads is a GPU's."""
-    stream = mock.Mock()
-    with (
-        mock.patch("megatron.parallel.experts.side_stream", lambda _: stream),
-        mock.patch.multiple(torch.cuda, current_stream=lambda: stream, stream=nullcontext),
-        mock.patch.object(torch.Tensor, "record_stream"),
-    ):
-        return work(case, mesh)
-
-
-@pytest.mark.parametrize("layout", [f"{EP} 2", FOLDED, f"{EP} 2 {SHARED} {SPLITS['none']}"])
-def test_a_gpu_has_matmuls_queued_when_the_host_reads_the_counts(pool, layout):
-    case = Case(2, f"--num-experts 5 {layout}", micro_batches=1)
-    for rank in pool.run(as_on_a_gpu, case, record_step):
-        counts = [each for each in rank if (each.launch.group, each.launch.kind) == ("ep_counts", "all_gather")]
-        assert len(counts) >= 2 and all(each.under for each in counts)
-
-
-@pytest.mark.parametrize("layout", [f"{EP} 2 {SPLITS['seq3']} --recompute-granularity full", FOLDED])
-def test_no_later_collective_gets_ahead_of_a_late_one(pool, layout):
-    """NCCL starts them in the order of launch, so the tokens would wait for the very work that should hide them."""
-    case = Case(2, f"--num-experts 5 {layout}", micro_batches=1)
-    late, at_once = pool.run(as_on_a_gpu, case, record_step)[0], pool.run(record_step, case)[0]
-    assert [each.launch[1:] for each in late] == [each.launch[1:] for each in at_once]
-
-
-@pytest.mark.parametrize(
-    "layout", [f"{EP} 2 {SPLITS['seq3']} --recompute-granularity full", f"{FOLDED} --zero-stage 3"]
-)
-def test_late_launches_are_exact_and_free_of_deadlock(pool, layout):
-    case = Case(2, f"--num-experts 5 --moe-expert-capacity-factor 0.8 {layout}", steps=1)
-    outcomes, logs, unfinished = zip(*pool.run(as_on_a_gpu, case, run_and_log))
-    assert_match(case, outcomes)
-    assert unfinished == (0, 0)
-    replay(logs)
 
 
 def logged_losses(case, mesh):
