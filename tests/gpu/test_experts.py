@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from domino.group import Group
+from megatron.model.moe.router import Router
 from megatron.parallel import dispatch_limits
 from megatron.parallel.experts import DeferredCollective, side_stream
 from megatron.tools.selfcheck.compare import LLAMA, RATES, Case, build_engine, copies, random_batches
@@ -14,17 +15,19 @@ from tests.parallel.events import record_step
 from tests.parallel.exact import EP, ETP, SPLITS, TP
 from tests.simulated_gpu import device
 
-ROUTED = f"""{LLAMA} {EP} 2 --num-experts 4 --moe-router-topk 1 --moe-router-pre-softmax --moe-router-bias
-    --num-layers 1 --micro-batch-size 1 --seq-length 192 --max-position-embeddings 192 {SPLITS["none"]}"""
+ROUTED = f"""{LLAMA} {EP} 2 --num-experts 4 --moe-router-topk 1 --moe-router-pre-softmax
+    --moe-router-force-load-balancing --num-layers 1 --micro-batch-size 1 --seq-length 192
+    --max-position-embeddings 192 {SPLITS["none"]}"""
 
 
 def with_a_changing_router(case, mesh):
     """From the second step to the third, every token chooses expert 0. Returns each step's figures, and the weights."""
     engine, steps = build_engine(case, mesh), []
-    (bias,) = (shard.tensor for shard in engine.state()["weight"] if shard.name.endswith("router.bias"))
+    (router,) = (module for module in engine.model.modules() if isinstance(module, Router))
+    logits, even = router._noise.clone(), router._noise[:, 0]
+    router._noise = logits
     for iteration in range(7):
-        bias[0] = 12 if iteration in (1, 2) else 0
-        engine.weights_changed()
+        logits[:, 0] = even + (12 if iteration in (1, 2) else 0)
         with device.counting() as counts, mock.patch.multiple(dispatch_limits, REVIEW=3):
             result = engine.step(random_batches(case.config, 1, iteration, mesh.dp.rank, mesh.device), iteration, RATES)
         steps.append((result.loss, result.grad_norm, result.skipped, counts["captures"] > 0, counts["replays"] > 0))
