@@ -14,7 +14,9 @@ from megatron.config.layout import Layout
 from megatron.engine.trials import Setting
 from megatron.errors import UserError
 
-SYNTAX = re.compile(r"(?P<label>(?P<kind>[\w-]+)(:(?P<count>[1-9]\d*))?)(@(?P<link>\S+))?(\s+(?P<flags>.+))?")
+SYNTAX = re.compile(
+    r"(?P<label>(?P<kind>[\w-]+)(:(?P<count>[1-9]\d*))?(?P<pairs>\+pairs)?)(@(?P<link>\S+))?(\s+(?P<flags>.+))?"
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Contender:
     count: int
     link: str  # off, inf, or a multiple of the reference rate
     flags: tuple[str, ...] = ()  # trainer flags of its own, and so an engine of its own
+    paired: bool = False
 
     @property
     def peer(self) -> bool:
@@ -30,7 +33,8 @@ class Contender:
 
     @property
     def label(self) -> str:
-        return " ".join([self.kind + f":{self.count}" * (self.count > 2), *self.flags])
+        split = f"{self.kind}:{self.count}" if self.count > 2 else self.kind
+        return " ".join([f"{split}+pairs" if self.paired else split, *self.flags])
 
     @property
     def name(self) -> str:
@@ -39,7 +43,7 @@ class Contender:
     @property
     def setting(self) -> Setting:
         dim: Any = self.kind
-        return Setting(dim, self.count, muted=self.link == "off")
+        return Setting(dim, self.count, muted=self.link == "off", paired=self.paired)
 
 
 def read_link(text: str) -> str:
@@ -69,9 +73,10 @@ def read_contenders(words: Sequence[str], links: Sequence[str]) -> list[Contende
         if match["count"] and (kind not in ("batch", "seq") or match["count"] == "1"):
             raise UserError(f"{word}: only batch and seq take a number of slices, of 2 or more.")
         for link in map(read_link, [match["link"]] if match["link"] else links):
-            if kind in PEERS and (flags or link == "off"):
-                raise UserError(f"{word}: a peer takes no flags, and its communication cannot be turned off.")
-            found.append(Contender(kind, 1 if kind == "none" else int(match["count"] or 2), link, flags))
+            if kind in PEERS and (flags or match["pairs"] or link == "off"):
+                raise UserError(f"{word}: a peer takes no flags or pairs, and its communication cannot be turned off.")
+            count = 1 if kind == "none" else int(match["count"] or 2)
+            found.append(Contender(kind, count, link, flags, paired=bool(match["pairs"])))
     return list(dict.fromkeys(found))
 
 

@@ -4,10 +4,8 @@ import math
 import os
 import statistics
 import tempfile
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 
 from benchmarks import job
@@ -15,35 +13,24 @@ from benchmarks.contenders import Contender, is_limited, shape_of
 from benchmarks.peers import Peer
 from benchmarks.reference import Reference, set_rate
 from benchmarks.report import BASELINE
-from domino.trace import Span, Trace
-from domino.tuner import slowest, timed
+from domino.trace import Trace
+from domino.tuner import timed
 from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.engine.auto_split import race
-from megatron.engine.trials import candidates
+from megatron.engine.trials import can_pair, candidates, with_pairs
 from megatron.errors import UserError
 from megatron.launch import startup
 from megatron.parallel.host_group import from_all_ranks
 
+MICRO_BATCHES = 8  # of a step, unless --global-batch-size or a pipeline sets them
+
 
 def count_micro_batches(config: Config) -> int:
-    """Where gradients are summed once a step there are two, so that the first can be timed without that sum."""
     layout = Layout.of(config, config.world_size)
     if "global_batch_size" in config.given:
         return config.run.full_batch(layout.dp) // (config.run.micro_batch_size * layout.dp)
-    if layout.pp > 1:
-        return 2 * layout.pp
-    return 2 if layout.dp * layout.cp > 1 and layout.zero_stage < 3 else 1
-
-
-def first_micro_batch_end(spans: Sequence[Span], micro_batches: int) -> float:
-    """When the second micro-batch began, in one step's spans. Recompute gives each several forward passes."""
-    if micro_batches == 1:
-        return spans[0].stop
-    passes = groupby((span for span in spans if span.kind in ("forward", "backward")), key=lambda span: span.kind)
-    starts = [next(run).start for kind, run in passes if kind == "forward"]
-    assert len(starts) % micro_batches == 0, "every micro-batch runs the same passes"
-    return starts[len(starts) // micro_batches]
+    return 2 * layout.pp if layout.pp > 1 else MICRO_BATCHES
 
 
 class Contest:
@@ -58,9 +45,7 @@ class Contest:
         self.mesh = self.ours[()].mesh
         for trials in self.ours.values():
             cleanup.callback(trials.mesh.release_graphs)
-        # A pipeline's micro-batches interleave, so there only the whole step has a meaning.
-        self.times_micro_batch = self.micro_batches > 1 and self.mesh.layout.pp == 1
-        self.tracing = tracing or self.times_micro_batch
+        self.tracing = tracing
         self.traces: dict[str, Trace] = {}
         self.reference: Reference | None = None
         self._bounds: list[float] = []
@@ -75,16 +60,14 @@ class Contest:
             apart = contender.peer or self.device.type == "cuda"
             if (key := (contender.label if apart else "", contender.flags)) not in warm:
                 warm.add(key)
-                timing = self._time(contender, tracing=True)
+                seconds = self._time(contender, tracing=True)
                 if contender.name == BASELINE:
-                    cold_bound = timing.get("micro_batch_s", timing["step_s"])
+                    cold_bound = seconds / self.micro_batches
         if any(is_limited(contender.link) for contender in self.contenders):
             if self.mesh.layout.pp > 1:
                 raise UserError("a pipeline has no reference link; use --links inf.")
-            spans = self.traces[BASELINE].spans
-            end = first_micro_batch_end(spans, self.micro_batches)
-            launches = [span.launch for span in spans if span.kind == "in flight" and span.launch and span.start < end]
-            self.reference = Reference(launches, cold_bound, self.mesh)
+            launches = [span.launch for span in self.traces[BASELINE].spans if span.kind == "in flight" and span.launch]
+            self.reference = Reference(launches, cold_bound, self.mesh, self.micro_batches)
 
     def reference_mbit(self) -> float | None:
         """It follows the median of the baseline so far, so that one slow step cannot set the link for a whole run."""
@@ -98,32 +81,31 @@ class Contest:
         share = self.reference.replay(self.reference.rate(bound)) / bound
         return {"collectives": len(self.reference.sizes), "bytes": sum(self.reference.sizes), "share_of_bound": share}
 
-    def turn(self, contender: Contender) -> dict[str, float]:
-        """The baseline must have had a turn before a limited link is used."""
+    def turn(self, contender: Contender) -> float:
+        """Returns a step's seconds. The baseline must have had a turn before a limited link is used."""
         self._use_link(contender.link)
-        timing = self._time(contender, self.tracing)
+        seconds = self._time(contender, self.tracing)
         if contender.name == BASELINE:
-            self._bounds.append(timing.get("micro_batch_s", timing["step_s"]))
-        return timing
+            self._bounds.append(seconds / self.micro_batches)
+        return seconds
 
     def auto_choice(self, link: str) -> str:
         """The name of the contender that `--input-split-dim auto` picks on this link."""
         self._use_link(link)
-        winner, _ = race(self.ours[()], candidates(self.config, [self.config.parallel.input_split_count]))
-        return Contender(winner.dim, winner.count, link).name
+        splits = candidates(self.config, [self.config.parallel.input_split_count])
+        pairs = with_pairs(splits) if can_pair(self.config, self.micro_batches) else []
+        winner, _ = race(self.ours[()], [*splits, *pairs])
+        return Contender(winner.dim, winner.count, link, paired=bool(winner.paired)).name
 
     def _use_link(self, link: str) -> None:
         set_rate(float(link) * (self.reference_mbit() or math.inf) if is_limited(link) else math.inf, self.mesh)
 
-    def _time(self, contender: Contender, tracing: bool) -> dict[str, float]:
+    def _time(self, contender: Contender, tracing: bool) -> float:
         if contender.peer:
-            return {"step_s": timed(partial(self.peers[contender.kind].ask, "step"), self.device)}
+            return timed(partial(self.peers[contender.kind].ask, "step"), self.device)
         trials = self.ours[contender.flags]
         trace = self.traces[contender.name] = Trace(trials.mesh.link, self.device)
-        timing = {"step_s": trials.step(contender.setting, trace if tracing else None)}
-        if self.times_micro_batch:
-            timing["micro_batch_s"] = slowest(first_micro_batch_end(trace.spans, self.micro_batches), self.device)
-        return timing
+        return trials.step(contender.setting, trace if tracing else None)
 
     def _start_peers(self, cleanup: ExitStack) -> dict[str, Peer]:
         names = list(dict.fromkeys(contender.kind for contender in self.contenders if contender.peer))

@@ -26,7 +26,7 @@ def configure(flags: Sequence[str], ranks: int) -> Config:
     """Of a flag that is given twice, the last counts."""
     config = parse([*BASE.split(), *flags], ranks)
     unused = {name for section in NO_EFFECT for name in vars(getattr(config, section))}
-    unused |= {"input_split_dim", "input_split_count", "compare_splits", "dry_run"}
+    unused |= {"input_split_dim", "input_split_count", "pair_micro_batches", "compare_splits", "dry_run"}
     if given := sorted(config.given & unused):
         raise UserError(
             f"{', '.join('--' + name.replace('_', '-') for name in given)} would do nothing: the benchmark sets the "

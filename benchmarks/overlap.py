@@ -5,8 +5,8 @@
     torchrun --nproc-per-node 8 benchmarks/overlap.py --bf16 --hidden-size 4096 --seq-length 4096    # GPUs
 
 Contenders take turns, one step each per round, and the figures are medians and quartiles of each round's ratios.
-Any other flag is the trainer's. The default job is a GPT-3 of 4 layers, hidden 1024 and 4 x 512 tokens, in fp32,
-tensor-parallel over all ranks.
+Any other flag is the trainer's. The default job is a GPT-3 of 4 layers, hidden 1024 and 8 micro-batches of 4 x 512
+tokens, in fp32, tensor-parallel over all ranks.
 """
 
 import argparse
@@ -46,7 +46,8 @@ def arguments() -> argparse.ArgumentParser:
         nargs="+",
         metavar="NAME[@LINK]",
         help="none, batch[:SLICES], seq[:SLICES], or a peer: deepspeed, deepspeed-intra, megatron, dtensor, fsdp2. "
-        "Ours may have trainer flags of their own, as in 'batch --weight-split-count 2'. Default: none batch seq.",
+        "Ours may add +pairs, and have trainer flags of their own, as in 'batch+pairs --weight-split-count 2'. "
+        "Default: none batch seq none+pairs.",
     )
     add(
         "--links",
@@ -97,12 +98,8 @@ def measure(contest: Contest, args: argparse.Namespace, argv: Sequence[str]) -> 
     contest.prepare()
     results = heading(contest, argv)
     for timings in take_turns({each.name: partial(contest.turn, each) for each in contest.contenders}, args.rounds):
-        by_kind = {
-            kind: {name: timing[kind] for name, timing in timings.items() if kind in timing}
-            for kind in ("step_s", "micro_batch_s")
-        }
-        results["rounds"].append({**by_kind, "reference_mbit": contest.reference_mbit()})
-        seconds = ", ".join(f"{name} {timing['step_s']:.2f}" for name, timing in timings.items())
+        results["rounds"].append({"step_s": timings, "reference_mbit": contest.reference_mbit()})
+        seconds = ", ".join(f"{name} {step:.2f}" for name, step in timings.items())
         save(f"round {len(results['rounds'])} of {args.rounds}, seconds: {seconds}")
     results["reference"] = contest.check_reference()
     save("all rounds are done")
@@ -126,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags += ["--max-position-embeddings", args.seq_length, *extra]
 
     batch = ["batch"] * (job.configure(flags, ranks).run.micro_batch_size > 1)
-    contenders = read_contenders(args.contenders or ["none", *batch, "seq"], args.links)
+    contenders = read_contenders(args.contenders or ["none", *batch, "seq", "none+pairs"], args.links)
     configs = {each.flags: job.configure([*flags, *each.flags], ranks) for each in contenders}
     for contender in contenders:
         check(contender, configs[contender.flags])

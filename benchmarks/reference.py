@@ -33,11 +33,12 @@ def belongs_to_layers(launch: Launch, zero_stage: int) -> bool:
 
 
 class Reference:
-    """Collective. Every rank passes its own record of the same micro-batch, and a first estimate of its baseline."""
+    """Collective. Every rank passes its own record of the same step, and an estimate of a micro-batch's baseline."""
 
-    def __init__(self, launches: Sequence[Launch], bound_seconds: float, mesh: Mesh) -> None:
+    def __init__(self, launches: Sequence[Launch], bound_seconds: float, mesh: Mesh, micro_batches: int = 1) -> None:
         self.mesh = mesh
         self.launches = [launch for launch in launches if belongs_to_layers(launch, mesh.layout.zero_stage)]
+        del self.launches[len(self.launches) // micro_batches :]  # one micro-batch's will do
         if not self.launches:
             raise UserError("this job's layers have no collectives, so it has no reference link; use --links inf.")
         # Experts get uneven shares. The mean over ranks keeps the traffic, and makes every rank's buffers agree.

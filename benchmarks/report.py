@@ -60,21 +60,18 @@ def summary(results: dict) -> str:
         for name in results["contenders"]:
             if name != BASELINE:
                 idle = Quartiles.of(1 - seconds[BASELINE] / seconds[name] for seconds in steps)
-                lines.append(f"{name} idles for {idle:.1%} of a step; its schedule's theory is {theory:.1%}.")
+                lines.append(f"{name} idles for {idle:.1%} of a step; 1F1B's theory is {theory:.1%}.")
     return "\n".join(lines).rstrip()
 
 
 def shares(results: dict) -> str:
     steps = [timings["step_s"] for timings in results["rounds"]]
-    firsts = [timings["micro_batch_s"] for timings in results["rounds"]]
-    rows = [["contender", "link", "step, s", "share of the baseline"] + ["micro-batch's share"] * bool(firsts[0])]
+    rows = [["contender", "link", "step, s", "share of the baseline"]]
     for name, entry in results["contenders"].items():
         seconds = Quartiles.of(timings[name] for timings in steps)
         rows.append(
             [entry["label"], link_name(entry["link"]), f"{seconds.median:.3f}", f"{speed(steps, name, BASELINE):.1%}"]
         )
-        if firsts[0]:
-            rows[-1].append(f"{speed(firsts, name, BASELINE):.1%}" if name in firsts[0] else "")
     return table(rows)
 
 

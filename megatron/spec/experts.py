@@ -13,8 +13,8 @@ LEAST_MARGIN = 1 / 32  # of the experts' buffers inside CUDA graphs, over the la
 
 
 def with_margin(count: float, margin: float = LEAST_MARGIN) -> int:
-    """Returns the rows of a buffer for about `count`, with four standard deviations of a random router on top."""
-    return 16 * max(math.ceil((count * (1 + margin) + 4 * math.sqrt(count)) / 16), 1)
+    """Returns the rows of a buffer for a largest `count`, with two standard deviations of a random router on top."""
+    return 16 * max(math.ceil((count * (1 + margin) + 2 * math.sqrt(count)) / 16), 1)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,7 @@ import torch
 
 from benchmarks import job, overlap, private_link, report
 from benchmarks.contenders import read_contenders
-from benchmarks.contest import first_micro_batch_end
 from benchmarks.peers import PEERS_PYTHON
-from domino.trace import Span
 from megatron.engine.trials import BASELINE, STANDSTILL
 from megatron.errors import UserError
 from tests.ranks import run_ranks
@@ -63,13 +61,6 @@ def test_only_a_private_link_is_ever_limited(monkeypatch):
             private_link.limit(100)
 
 
-@pytest.mark.parametrize(("passes", "end"), [("ffbbffbb", 4), ("fbfbfbfb", 4), ("fbfbfb", 2)])
-def test_the_first_micro_batch_ends_where_the_second_begins_even_with_recompute(passes, end):
-    kinds = {"f": "forward", "b": "backward"}
-    spans = [Span(kinds[letter], "", 0, start, start + 1) for start, letter in enumerate(passes)]
-    assert first_micro_batch_end(spans, len(passes) // end) == end
-
-
 def test_the_report_gives_medians_of_each_rounds_ratios(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     contenders = read_contenders(["none", "batch", "megatron"], ["1"])
@@ -79,8 +70,7 @@ def test_the_report_gives_medians_of_each_rounds_ratios(tmp_path, capsys):
         "hardware": "a machine",
         "contenders": {each.name: {"label": each.label, "link": each.link, "peer": each.peer} for each in contenders},
         "rounds": [
-            {"step_s": {each.name: s for each, s in zip(contenders, row)}, "micro_batch_s": {}, "reference_mbit": 800}
-            for row in seconds
+            {"step_s": {each.name: s for each, s in zip(contenders, row)}, "reference_mbit": 800} for row in seconds
         ],
         "auto": {"1": "none@1"},
     }
@@ -130,22 +120,21 @@ def results_of(folder, flags):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("flags", "collectives", "times_micro_batch"),
+    ("flags", "collectives"),
     [
-        ("", 2 * 4, False),
-        ("--sequence-parallel", 2 * 10, False),
-        (f"{ALONE} --context-parallel-size 2", 2 * 4, True),
-        (f"{ALONE} --expert-model-parallel-size 2 --num-experts 4 --disable-bias-linear", 2 * 4, True),
+        ("", 2 * 4),
+        ("--sequence-parallel", 2 * 10),
+        (f"{ALONE} --context-parallel-size 2", 2 * 4),
+        (f"{ALONE} --expert-model-parallel-size 2 --num-experts 4 --disable-bias-linear", 2 * 4),
     ],
 )
-def test_the_reference_link_replays_the_layers_collectives(tmp_path, flags, collectives, times_micro_batch):
-    results, _ = results_of(tmp_path, f"{flags} --links 1 --contenders batch --traces {tmp_path}")
+def test_the_reference_link_replays_the_layers_collectives(tmp_path, flags, collectives):
+    results, _ = results_of(tmp_path, f"{flags} --links 1 --contenders batch none+pairs --traces {tmp_path}")
     assert results["reference"]["collectives"] == collectives
     (timings,) = results["rounds"]
-    assert list(timings["step_s"]) == ["bound", "batch@1"]
-    assert bool(timings["micro_batch_s"]) == times_micro_batch
-    assert all(0 < seconds < timings["step_s"][name] for name, seconds in timings["micro_batch_s"].items())
+    assert list(timings["step_s"]) == ["bound", "batch@1", "none+pairs@1"]
     assert "slice 1 sends" in (tmp_path / "batch@1.json").read_text()
+    assert "paired forward, slice 0 sends" in (tmp_path / "none+pairs@1.json").read_text()
 
 
 @pytest.mark.slow
