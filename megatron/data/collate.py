@@ -50,7 +50,7 @@ class Collator:
     def __call__(self, items: Sequence[Any], names: Sequence[str]) -> Batch:
         """An item is a `Sample`, `seq_length + 1` ids, or a dictionary like Megatron's. `names` are for errors."""
         rows = [self._row(item, name) for item, name in zip(items, names)]
-        fields = {field: torch.from_numpy(np.stack([row[field] for row in rows])) for field in rows[0]}
+        fields: dict[str, Any] = {field: torch.from_numpy(np.stack([row[field] for row in rows])) for field in rows[0]}
         return Batch(**fields, own_positions=self.own_positions)
 
     def _fields(self, item: Any, name: str) -> dict[str, np.ndarray]:

@@ -167,7 +167,8 @@ class _Failure(NamedTuple):
 
 
 def _error_classes() -> dict[str, type[Exception]]:
-    return {kind.__name__: kind for kind in (OSError, RuntimeError, *UserError.__subclasses__())}
+    kinds: list[type[Exception]] = [OSError, RuntimeError, *UserError.__subclasses__()]
+    return {kind.__name__: kind for kind in kinds}
 
 
 def _outcome(work: Callable[[], Any]) -> Any:

@@ -412,10 +412,10 @@ class Oracle:
         real = sorted(place for example in examples for place in example)
         if moe.moe_aux_loss_coeff and moe.moe_router_load_balancing_type != "none" and real:
             # Equations 17 to 20 of the DeepSeek-V3 report. The counts know neither the bias nor the groups.
-            best, shares = _best(scores, k).flatten(0, 1), (scores / scores.sum(-1, keepdim=True)).flatten(0, 1)
+            top, shares = _best(scores, k).flatten(0, 1), (scores / scores.sum(-1, keepdim=True)).flatten(0, 1)
             by_example = moe.moe_router_load_balancing_type == "seq_aux_loss"
             pools = examples if by_example else [real]
-            terms = [len(at) * experts / k * (best[at].mean(0) * shares[at].mean(0)).sum() for at in pools]
+            terms = [len(at) * experts / k * (top[at].mean(0) * shares[at].mean(0)).sum() for at in pools]
             key = "seq_load_balancing_loss" if by_example else "load_balancing_loss"
             self.routing.terms[key].append((torch.stack(terms).sum() / len(real), len(real)))
         if moe.moe_z_loss_coeff and real:
