@@ -36,12 +36,13 @@ def run_example(command, **variables):
 
 
 @pytest.mark.parametrize(("command", "nodes", "billions"), EXAMPLES)
-def test_an_example_is_the_model_that_it_names_and_fits_80_gb_gpus(command, nodes, billions):
+def test_an_example_is_the_model_that_it_names_fits_80_gb_gpus_and_runs_as_graphs(command, nodes, billions):
     done = run_example(f"{command} --dry-run", NNODES=str(nodes))
     assert done.returncode == 0, done.stderr
     parameters = int(re.search(r"([\d,]+) parameters", done.stdout)[1].replace(",", ""))
     assert parameters == pytest.approx(billions * 1e9, rel=0.003)
     assert float(re.search(r"peak +([\d.]+) GiB", done.stdout)[1]) < 70
+    assert "CUDA graphs: off" not in done.stdout
 
 
 @pytest.mark.parametrize("command", ["gpt3.sh 7b", "llama3.sh", "continue_from_hf.sh --bf16 x", "prepare_data.sbatch"])

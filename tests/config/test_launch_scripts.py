@@ -58,6 +58,7 @@ def test_dry_run(reference, name, exception, capsys, tmp_path, monkeypatch):
     plan = capsys.readouterr().out
     assert f"{world} ranks" in plan
     assert "Assumed" in plan
+    assert "CUDA graphs: off" not in plan
     assert list(tmp_path.iterdir()) == []
 
 

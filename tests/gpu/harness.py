@@ -74,6 +74,12 @@ class Run:
         }
 
     @property
+    def chosen_split(self):
+        """The flag that names the split which the job has chosen by timing, or nothing if it has timed none."""
+        words = self.output.partition("--input-split-dim auto: ")[2].split()
+        return f"--input-split-dim {words[0].replace('unsplit', 'none')}" if words else ""
+
+    @property
     def replayed(self):
         return all(counts["replays"] for counts in self.counts) and "CUDA graphs: off" not in self.output
 

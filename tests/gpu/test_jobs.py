@@ -1,11 +1,12 @@
-"""Small training jobs, with the fused kernels and as graphs, give the curves of PyTorch's kernels on CPUs."""
+"""Small training jobs, with the fused kernels and as graphs, give the curves of PyTorch's kernels on CPUs.
+
+test_programs.py does the same for pipelines, ZeRO 2 and 3, and pairs of micro-batches.
+"""
 
 import pytest
 
-from megatron.config import parse
-from megatron.spec.graphs import uses_graphs
 from tests.gpu.harness import JOB
-from tests.parallel.exact import BOTH_SPLITS, CP, EP, ETP, PP, TP
+from tests.parallel.exact import BOTH_SPLITS, CP, EP, ETP, TP
 from tests.simulated_gpu.device import ORDERS
 
 BATCH, SEQ = BOTH_SPLITS["batch"], BOTH_SPLITS["seq"]
@@ -29,16 +30,10 @@ JOBS = {
     "dp": (2, FP32, ""),
     "zero1": (2, FP32, "--use-distributed-optimizer"),
     "zero1-bf16": (2, BF16, "--use-distributed-optimizer --bf16"),
-    "zero2": (2, FP32, "--zero-stage 2"),
-    "zero3": (2, FP32, "--zero-stage 3"),
-    "pipeline": (2, FP32, f"{PP} 2"),
-    "interleaved": (2, FP32, f"{PP} 2 --num-layers 4 --num-layers-per-virtual-pipeline-stage 1"),
-    "experts": (2, FP32, f"{EXPERTS} {BATCH}"),
     # Every token takes every expert, or else another rounding could change its route.
     "experts-bf16": (2, BF16, f"{EXPERTS} {SEQ} --bf16 --moe-router-topk 4"),
     "experts-folded": (2, FP32, f"{EXPERTS} {TP} 2 --sequence-parallel {ETP} 1 {BATCH}"),
     "tp-dp": (4, FP32, f"{TP} 2 {SEQ} --use-distributed-optimizer"),
-    "tp-pipeline": (4, FP32, f"{TP} 2 {PP} 2 {BATCH}"),
 }
 
 
@@ -47,4 +42,4 @@ def test_a_job_gives_the_curve_of_cpus(gpus, name):
     (world, tolerance, flags), index = JOBS[name], list(JOBS).index(name)
     run = gpus.assert_matches_cpus(world, f"{JOB} {flags}", tolerance, order=ORDERS[index % len(ORDERS)], seed=index)
     assert "Fused kernels: Triton's agree" in run.output and "warning:" not in run.output
-    assert run.replayed == uses_graphs(parse(f"{JOB} {flags}".split(), world))
+    assert run.replayed

@@ -88,8 +88,7 @@ def test_a_run_with_auto_a_trace_evaluation_and_a_resume_gives_the_eager_curve(g
     second = gpus.train(2, saved)
     assert first.replayed and second.replayed and first.output.count("CUDA graphs:") == 1
 
-    chosen = first.output.partition("auto: ")[2].split()[0].replace("unsplit", "none")
-    eager = gpus.train(2, f"{job} --input-split-dim {chosen} --cuda-graphs off")
+    eager = gpus.train(2, f"{job} {first.chosen_split} --cuda-graphs off")
     assert_same_curve(replace(second, rows=first.rows + second.rows), eager, 0)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sum(event["name"] == "layers.0 backward" for event in events) >= 5 * 2
