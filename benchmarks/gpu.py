@@ -3,8 +3,8 @@
     python benchmarks/gpu.py [--only SET_OR_PART ...] [--minutes X] [TRAINER FLAGS]
 
 The parts come in sets, each of which ends within nine minutes. `selfcheck` and `runs` check results, on one rank and on
-several that share the GPU over real NCCL. `goals`, `jobs` and `families` time whole jobs, and rank 0 of larger jobs on
-an emulated link. Trainer flags apply to the timed jobs.
+several that share the GPU over real NCCL. The others time whole jobs, and rank 0 of larger jobs on an
+emulated link. Trainer flags apply to the timed jobs.
 
 Each part is a process of its own, so a crash or a hang costs only that part. The last lines are a table, and the exit
 status is 1 if a row says FAILED. Without a real GPU it rehearses on shrunk jobs, whose times mean nothing.
@@ -43,6 +43,7 @@ class Part(NamedTuple):
 RANK_8B, GOALS_8B = "Llama-3-8B, TP 8 rank", {None: None, 360: 125, 150: 140}
 DEEPSEEK_RUN = f"--multi-latent-attention {jobs.SMALL_LATENTS} --qk-layernorm --mtp-num-layers 1 --optimizer muon"
 QWEN = "Qwen3-30B-A3B, 4 layers"
+QWEN_EP_16 = f"{jobs.QWEN_MOE_EP} --expert-model-parallel-size 16"
 EXPERTS_RUN = "--num-experts 4 --moe-router-topk 2 --expert-model-parallel-size 2 --moe-aux-loss-coeff 0.01"
 PIPELINE_RUN = "--pipeline-model-parallel-size 2 --attention-dropout 0.1"
 TWO_LINKS = {None: None, 360: None}
@@ -84,6 +85,10 @@ TIMINGS = {  # the parts run one by one, the most telling first
         "tp2": Part(
             partial(one_rank, "Llama-3-8B, 8 layers, TP 2 rank", jobs.LLAMA_8B_SHORT, 2, {360: None}, more=True)
         ),
+    },
+    "pairs": {
+        "8b-pairs": Part(partial(speed.pairs, RANK_8B, f"{jobs.LLAMA_8B} {jobs.TP} 8", 8, 360, most_ms=118)),
+        "ep-pairs": Part(partial(speed.pairs, f"{QWEN}, EP 16 rank", QWEN_EP_16, 16, 45, least_gain=1.25)),
     },
     "families": {
         "latent": Part(

@@ -22,7 +22,7 @@ from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.config.parallel import Compression
 from megatron.engine.auto_split import race
-from megatron.engine.trials import BASELINE, Setting, Trials, candidates, device_name
+from megatron.engine.trials import Setting, Trials, candidates, device_name, with_pairs
 from megatron.planner.gpus import peak_tflops
 from megatron.planner.memory import memory
 from megatron.planner.rank import RankPlan
@@ -34,6 +34,7 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 REHEARSAL = not ON_GPU or os.environ.get("TRITON_INTERPRET") == "1"  # the simulated GPU sets that
 ROUNDS = 3
 REPEATS = 10  # of a single kernel, in each round
+PAIRED_MICRO_BATCHES = 8  # of a step. Its first forward and its last backward have no partner.
 USABLE = 0.8  # of the GPU's memory, by the plan
 KINDS = {
     "attention": "sdpa|flash|fmha|cudnn",
@@ -252,8 +253,31 @@ def eight_bits(name: str, flags: str, ranks: int, gbs: int, goal: float, extra: 
             device_time(where, partial(trials.passes, coded))
 
 
+def pairs(
+    name: str, flags: str, ranks: int, gbs: int, extra: Sequence[str], *, most_ms: float = 0, least_gain: float = 0
+) -> None:
+    """Times whole steps with micro-batches in pairs, against the best split without them. One figure has a goal."""
+    config, changed = configure(flags, extra, ranks)
+    with built(config, PAIRED_MICRO_BATCHES, name) as trials, linked(trials, gbs):
+        splits = [replace(each, muted=True, paired=False) for each in candidates(config, [2])]
+        settings = [*splits, *with_pairs(splits)]
+        trials.prepare(*settings)
+        seconds = medians({each: partial(trials.step, each) for each in settings})
+    times = {each: time * 1e3 / PAIRED_MICRO_BATCHES for each, time in seconds.items()}
+    paired, unpaired = (min(time for each, time in times.items() if each.paired == on) for on in (True, False))
+    where, gain = f"{name}{changed}, {gbs} GB/s", unpaired / paired
+    verdict = judged(changed, paired <= most_ms) if most_ms else None
+    report(f"{where}: ms a micro-batch of a whole step", listed(times), str(most_ms or ""), verdict)
+    verdict = judged(changed, gain >= least_gain) if least_gain else None
+    report(f"{where}: pairs against none", f"{gain:.2f} times the speed", str(least_gain or ""), verdict)
+
+
 def listed(times: Mapping[Setting, float]) -> str:
-    return ", ".join(f"{'unsplit' if each == BASELINE else each.dim} {time:.1f}" for each, time in times.items())
+    def words(setting: Setting) -> str:
+        split = "unsplit" if setting.dim == "none" else setting.dim
+        return f"{split} in pairs" if setting.paired else split
+
+    return ", ".join(f"{words(each)} {time:.1f}" for each, time in times.items())
 
 
 @contextmanager

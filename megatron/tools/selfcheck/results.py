@@ -87,6 +87,7 @@ def trials(world: int) -> Iterator[Trial]:
         return
     for axis in ("sequence", "hidden"):
         yield Trial(f"TP {many}, activations sharded by {axis}", f"{tp} {many} --activation-sharding {axis} {LLAMA}")
+    yield Trial(f"TP {few}, micro-batches in pairs", f"{tp} {few} --sequence-parallel --pair-micro-batches on {LLAMA}")
     yield Trial(f"Ulysses {many}, 7 heads", f"{cp} {many} --num-attention-heads 7 --num-query-groups 1 {DOCUMENTS}")
     yield Trial(f"PP {few}, interleaved, tied", f"{pp} {few} --num-virtual-stages-per-pipeline-rank 2", stages=2 * few)
     yield Trial(f"EP {many}", f"--expert-model-parallel-size {many} {LLAMA}", experts=many + 1)
