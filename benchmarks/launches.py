@@ -37,10 +37,14 @@ from megatron.config.layout import Layout
 from megatron.engine.step import Engine
 from megatron.errors import UserError, run_command
 from megatron.launch.startup import prepare_cuda
-from megatron.parallel import experts
+from megatron.model.moe import MoE
+from megatron.parallel.dispatch_limits import DispatchLimits
+from megatron.parallel.experts import Sizes
 from megatron.parallel.mesh import Mesh
 from megatron.planner.memory import memory
 from megatron.planner.rank import RankPlan
+from megatron.spec.model import spec_of
+from megatron.spec.program import ROUND, Round, rounds_of
 from megatron.text import table
 from megatron.tools.selfcheck.compare import RATES, random_batches
 
@@ -98,15 +102,37 @@ def without_values() -> Iterator[None]:
         yield
 
 
-def evenly_routed(config: Config, slices: int) -> Any:
-    """Returns a patch under which the host reads the experts' counts of a router that chooses at random."""
+@contextmanager
+def evenly_routed(config: Config) -> Iterator[None]:
+    """Makes the host see the counts of a router that chooses at random: in eager passes, and in the graphs' limits."""
     moe, ranks = config.moe, config.parallel.expert_model_parallel_size
     count, k = moe.num_experts or 1, moe.moe_router_topk
-    tokens = config.run.micro_batch_size * config.model.seq_length // slices
     # A token goes to a rank unless all its choices lie elsewhere.
-    rows = round(tokens * (1 - math.comb(count - count // ranks, k) / max(math.comb(count, k), 1)))
-    sizes = experts.Sizes([rows] * ranks, [rows] * ranks, tokens * k)
-    return mock.patch.object(experts, "Sizes", lambda *_: sizes)
+    share = 1 - math.comb(count - count // ranks, k) / max(math.comb(count, k), 1)
+    dispatch, tokens = MoE._dispatch, 0
+
+    def noting_tokens(layer: MoE, choices: Tensor, *args: Any) -> Any:
+        nonlocal tokens
+        tokens = len(choices)
+        return dispatch(layer, choices, *args)
+
+    def sizes(*_: Any) -> Sizes:
+        rows = [round(share * tokens)] * ranks
+        return Sizes(rows, rows, tokens * k)
+
+    limits = [[share, k]] * len(spec_of(config).layers)
+    with (
+        mock.patch.object(MoE, "_dispatch", noting_tokens),
+        mock.patch("megatron.parallel.experts.Sizes", sizes),
+        mock.patch.object(DispatchLimits, "_needed", lambda _: limits),
+    ):
+        yield
+
+
+def steady_count(engine: Engine) -> int:
+    """Returns the fewest micro-batches that fill a pipeline and, where a graph holds several, a whole graph."""
+    first = rounds_of(engine.parts.schedule, 0, ROUND)[0] if engine.graphs.replays else Round(())
+    return max(2, engine.mesh.pp.size, len({task.microbatch for task in first.tasks}))
 
 
 def cost_of_step(engine: Engine, micro_batches: int, rounds: int) -> Cost:
@@ -139,10 +165,10 @@ def measure(world: int, flags: list[str], rounds: int) -> list[str]:
     prepare_cuda(config, os.environ, old_gpu=True)
     torch.cuda.set_device(device)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=world)
-    few = max(2, layout.pp)  # the shortest step that fills a pipeline
     with without_values():
         engine = Engine(config, Mesh(config, device), draw=False)
-        with evenly_routed(config, engine.split[1]):
+        few = steady_count(engine)
+        with evenly_routed(config):
             short, long = (cost_of_step(engine, count, rounds) for count in (few, 2 * few))
             peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
             torch.cuda.reset_peak_memory_stats()  # from here on, what is free in the graphs' pool counts too
@@ -155,11 +181,11 @@ def measure(world: int, flags: list[str], rounds: int) -> list[str]:
     sizes = peak, memory(RankPlan.all_of(config, layout)[0]).peak, reserved
     return [
         "graphs" if counts()["replays"] else "eager",
-        f"{steady.launches:,.0f}",
+        f"{steady.launches:,.1f}",
         f"{steady.host_waits:,.0f}",
         f"{long.seconds / (2 * few) * 1e3:,.1f}",
         f"{short.launches - few * steady.launches:,.0f}",
-        *(f"{size / 2**30:.1f}" for size in sizes),
+        *(f"{size / 2**30:.2f}" for size in sizes),
     ]
 
 

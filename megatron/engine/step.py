@@ -26,7 +26,7 @@ from megatron.optim.optimizer import Optimizer, Rates
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shards import Shard, ShardedModule
 from megatron.parallel.store import Store, WeightPrefetch
-from megatron.planner.open_passes import schedule_of
+from megatron.planner.memory import schedule_of
 from megatron.spec.program import Task
 
 __all__ = ["Engine", "Recipe", "StepResult"]

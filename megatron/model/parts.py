@@ -14,7 +14,7 @@ from megatron.parallel.dispatch_limits import DispatchLimits
 from megatron.parallel.layers import Parameters
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.residual import Residual
-from megatron.planner.open_passes import schedule_of
+from megatron.planner.memory import schedule_of
 from megatron.spec.model import spec_of
 from megatron.spec.schedule import Overlap
 from megatron.spec.sublayers import NormSpec

@@ -5,16 +5,21 @@ buffers are in flight. The estimate counts tensors only: not an allocator's slac
 or NCCL's buffers. GPUs and CPUs differ in what their kernels store, and in how a scatter is done.
 """
 
+from bisect import bisect_right
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import NamedTuple
 
+from megatron.config import Config
+from megatron.config.layout import Layout
 from megatron.planner.muon import muon_buffers
-from megatron.planner.open_passes import most_open, schedule_of, stored_by_chunk
+from megatron.planner.open_passes import most_open, widest_input
 from megatron.planner.rank import RankPlan
 from megatron.planner.state import State
-from megatron.spec.graphs import uses_graphs
 from megatron.spec.load import Load
 from megatron.spec.model import LayerSpec, Unit
+from megatron.spec.program import Schedule
+from megatron.spec.schedule import one_forward_one_backward
 
 
 class Memory(NamedTuple):
@@ -30,12 +35,37 @@ class Memory(NamedTuple):
         return sum(self.state) + self.activations + self.buffers + self.beside_graphs
 
 
+@lru_cache(maxsize=64)
+def schedule_of(config: Config, layout: Layout, gpu: bool = True) -> Schedule:
+    """Returns the schedule that the flags ask for. It pairs only under `on`, until `auto` has timed that.
+
+    Zero-bubble keeps weight gradients for later, which keeps each linear layer's input and its output's gradient. So
+    each rank postpones only as many units as stay within the highest peak of one-forward-one-backward.
+    """
+    plain = one_forward_one_backward(config, layout)
+    if config.parallel.pipeline_schedule == "1f1b" or layout.pp == 1:
+        return plain
+    ranks = RankPlan.all_of(config, layout, gpu=gpu)[: layout.pp]
+
+    def peak(rank: RankPlan, units: int) -> float:
+        return _memory(rank, rank.load, plain._replace(postponed=(units,) * layout.pp)).peak
+
+    limit = max(peak(rank, 0) for rank in ranks)
+    fitting = [bisect_right(range(1, len(rank.order) + 1), limit, key=partial(peak, rank)) for rank in ranks[1:]]
+    return plain._replace(postponed=(0, *fitting))  # the first stage sends no gradient, so it has nothing to gain
+
+
 def memory(rank: RankPlan, *, gpu: bool = True) -> Memory:
-    activations, buffers = max(_moments(rank, replace(rank.load, gpu=gpu)), key=sum)
+    load = rank.load if rank.load.gpu == gpu else replace(rank.load, gpu=gpu)
+    return _memory(rank, load, schedule_of(rank.config, rank.layout, gpu))
+
+
+def _memory(rank: RankPlan, load: Load, schedule: Schedule) -> Memory:
+    activations, buffers = max(_moments(rank, load, schedule), key=sum)
     if rank.config.compute.fp8_format:  # each layer's weights in two orientations, unless ZeRO 3 frees them
         layers = [(count, rank.buckets_of(unit)) for unit, count in rank.units.items() if isinstance(unit, LayerSpec)]
         buffers += 2 * sum(count * each.whole for count, buckets in layers for each in buckets if each.stage < 3)
-    return Memory(rank.state, activations, buffers, beside_graphs(rank) if gpu and uses_graphs(rank.config) else 0)
+    return Memory(rank.state, activations, buffers, beside_graphs(rank) if load.replayed else 0)
 
 
 def beside_graphs(rank: RankPlan) -> float:
@@ -48,45 +78,65 @@ def beside_graphs(rank: RankPlan) -> float:
     return max(evaluation, _Buffers(rank, load).update(), gradients * copies_gradients)
 
 
-def _moments(rank: RankPlan, load: Load) -> list[tuple[float, float]]:
-    layout, layers, sizes = rank.layout, rank.spec.kinds, {unit: unit.stored(load) for unit in rank.units}
+def _moments(rank: RankPlan, load: Load, schedule: Schedule) -> list[tuple[float, float]]:
+    """Returns the bytes of activations and of buffers at the moments that can be the fullest."""
+    layers, sizes = rank.spec.kinds, {unit: unit.stored(load) for unit in rank.units}
     reruns = [sum(sizes[layers[layer]] for layer in group) for group in rank.recomputed]
-    schedule = schedule_of(rank.config, layout, load.gpu)
-    stored = sum(stored_by_chunk(rank, load))
-    held = most_open(rank, load, schedule) + (2 * load.stream if layout.pp > 1 else 0)
+    held = most_open(rank, load, schedule)
+    pairs = schedule.pairs_on(rank.pp_rank) and rank.microbatches > 1
+    waiting = held.waiting
+    if rank.layout.pp > 1:  # streams on their way to and from other stages
+        waiting += (6 if pairs else 2) * load.stream
 
-    order, buffers = rank.order[::-1], _Buffers(rank, load)
+    order, buffers = rank.order[::-1], _Buffers(rank, load, pairs)
+    late = schedule.postponed[rank.pp_rank] if schedule.postponed else 0
+    longer = max((widest_input(unit, load) for unit in set(rank.order[:late])), default=0)
+
+    def kept(at: int) -> float:
+        """A postponed layer keeps its last matmul's input, which its backward would else free first."""
+        return longer if at >= len(order) - late else 0
+
     working = max(reruns, default=0) + max([0.0, *(u.working(load) for u in sizes if isinstance(u, LayerSpec))])
-    moments = [(held + working, buffers.inside(order, rank.last)), (0, buffers.update())]
+    moments = [(waiting + held.start + working + kept(rank.last), buffers.inside(order, rank.last))]
+    if not load.replayed:  # else the update's buffers come on top, beside the graphs
+        moments.append((0, buffers.update()))
     if rank.last:
-        moments.append((held + sizes[rank.head], buffers.inside(order, 0)))
-    # Further into backward, each layer's activations have gone and more gradients are in flight.
-    each = stored / max(len(rank.layers), 1)
+        moments.append((waiting + held.start + sizes[rank.head], buffers.inside(order, 0)))
+    # Further into backward, layers keep only what their postponed gradients need, and more sums are in flight.
+    each = (held.start - held.end) * rank.layout.chunks / max(len(rank.layers), 1)
     for at in {*range(min(4, len(order))), max(len(order) - 2, 0), len(order) - 1}:
-        left = max(held - (at + 1 - rank.last) * each, 0)
+        least, most = sorted((held.start, held.end))
+        left = waiting + min(max(held.start - (at + 1 - rank.last) * each, least), most)
         moments.append((left, buffers.leaving(order, at)))
         if rank.last < at < len(order) - rank.first:
-            moments.append((left + each + working, buffers.inside(order, at)))
+            moments.append((left + max(each, 0) + working + kept(at), buffers.inside(order, at)))
     return moments
 
 
 class _Buffers:
     """Bytes of ZeRO's whole weights and gradients while backward is at unit `at` of `order`."""
 
-    def __init__(self, rank: RankPlan, load: Load) -> None:
+    def __init__(self, rank: RankPlan, load: Load, pairs: bool = False) -> None:
         self._rank, self._load, self._embedding = rank, load, rank.spec.embedding
         self._buckets = {unit: rank.buckets_of(unit) for unit in rank.units}
         self._tied: list[Unit] = [self._embedding] * rank.shares_table
+        # A pair's forward has two units' weights of its own, and its backward sends gradients a unit later.
+        self._paired = 0
+        if pairs:
+            layers = [[unit] for unit in rank.units if isinstance(unit, LayerSpec)]
+            sizes = (2 * self._gathered(each) + self._whole(each, 2) * load.gradient_element for each in layers)
+            self._paired = max(sizes, default=0)
 
     def inside(self, order: list[Unit], at: int) -> float:
         """The next unit's weights are on their way, and the last two's gradients."""
-        return self._open(order[at : at + 1]) + self._gathered(order[at : at + 2]) + self._scattering(order, at)
+        own = self._open(order[at : at + 1]) + self._gathered(order[at : at + 2])
+        return own + self._scattering(order, at) + self._paired
 
     def leaving(self, order: list[Unit], at: int) -> float:
         """The next unit opens before this one closes, and then this one's gradients take an older scatter's place."""
         before = self._gathered(order[at : at + 3]) + self._scattering(order, at)
         after = self._gathered(order[at + 1 : at + 3]) + self._scattering(order, at + 1)
-        return self._open(order[at : at + 2]) + max(before, after)
+        return self._open(order[at : at + 2]) + max(before, after) + self._paired
 
     def update(self) -> float:
         """TP ranks sum a copy of their partial gradients, and the optimizer widens bf16 ones a bucket at a time."""

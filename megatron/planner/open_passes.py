@@ -1,40 +1,20 @@
-"""The memory of the micro-batches that a rank has open, read off the step's program, and the schedule that follows.
-
-Zero-bubble keeps weight gradients for later, which keeps each linear layer's input and its output's gradient. So each
-rank postpones only as many units as stay within the highest peak of one-forward-one-backward.
-"""
+"""The memory of the micro-batches that a rank has open, read off the step's program."""
 
 from collections import Counter
 from functools import lru_cache
+from operator import mul
+from typing import NamedTuple
 
 from domino.slices import share
-from megatron.config import Config
-from megatron.config.layout import Layout
 from megatron.planner.rank import RankPlan
+from megatron.planner.rounds import shape_of
 from megatron.planner.state import placed
 from megatron.spec.experts import MoeSpec
-from megatron.spec.graphs import uses_graphs
 from megatron.spec.load import Load
 from megatron.spec.model import HeadSpec, LayerSpec, PredictionSpec, Unit
-from megatron.spec.program import Pair, Schedule, representative, rounds_of
-from megatron.spec.schedule import one_forward_one_backward, recompute_groups
-
-
-@lru_cache(maxsize=64)
-def schedule_of(config: Config, layout: Layout, gpu: bool = True) -> Schedule:
-    """Returns the schedule that the flags ask for. It pairs only under `on`, until `auto` has timed that."""
-    plain = one_forward_one_backward(config, layout)
-    if config.parallel.pipeline_schedule == "1f1b" or layout.pp == 1:
-        return plain
-    ranks = RankPlan.all_of(config, layout, gpu=gpu)[: layout.pp]
-
-    def peak(rank: RankPlan, units: int) -> float:
-        schedule = plain._replace(postponed=(units,) * layout.pp)
-        return sum(rank.state) + most_open(rank, rank.load, schedule) + rank.last * rank.head.stored(rank.load)
-
-    limit = max(peak(rank, 0) for rank in ranks)
-    fitting = [max(n for n in range(len(rank.order) + 1) if peak(rank, n) <= limit) for rank in ranks[1:]]
-    return plain._replace(postponed=(0, *fitting))  # the first stage sends no gradient, so it has nothing to gain
+from megatron.spec.program import Pair, Schedule, order_of, representative, rounds_of
+from megatron.spec.schedule import recompute_groups
+from megatron.spec.weights import Rectangle
 
 
 def stored_by_chunk(rank: RankPlan, load: Load) -> list[float]:
@@ -48,40 +28,59 @@ def stored_by_chunk(rank: RankPlan, load: Load) -> list[float]:
     ]
 
 
-def most_open(rank: RankPlan, load: Load, schedule: Schedule) -> float:
-    """Returns the most bytes that open micro-batches hold, with the running one's and without its head's."""
-    stored, ranks = stored_by_chunk(rank, load), schedule.ranks
-    units = schedule.postponed[rank.pp_rank] if schedule.postponed else 0
-    postponed = sum(postponed_bytes(unit, load) for unit in rank.order[:units])
-    shape = schedule._replace(units=(1,) * len(schedule.units))  # many layouts share their order of tasks
-    count = representative(shape, rank.microbatches)
-    if ranks > 1 and load.gpu and uses_graphs(rank.config):
+class Held(NamedTuple):
+    """The bytes that a rank's micro-batches hold at the worst moment, without the running one's head."""
+
+    waiting: float  # by those that do not run, and in memory that a pipeline's graphs keep for them
+    start: float  # by the running one when its backward starts
+    end: float  # and when that ends: what its postponed weight gradients need
+
+
+def most_open(rank: RankPlan, load: Load, schedule: Schedule) -> Held:
+    stored, at = stored_by_chunk(rank, load), rank.pp_rank
+    units = Counter(rank.order[: schedule.postponed[at]] if schedule.postponed else ())
+    postponed = sum(count * postponed_bytes(unit, load) for unit, count in units.items())
+    shape = shape_of(schedule)
+    count = representative(shape, rank.microbatches) if shape.ranks > 1 else min(rank.microbatches, 2)
+    pairs = schedule.pairs_on(at) and count > 1
+    # A pair's forward runs up to a unit ahead of what its backward has freed.
+    ahead = max(stored) / max(len(rank.chunks[0]), 1) + max(stored) - min(stored) if pairs else 0
+    if shape.ranks > 1 and load.replayed:
         # A slot keeps its memory throughout. A round that opens and closes a micro-batch uses the graphs' shared pool.
-        head = rank.head.stored(load) if rank.last else 0
         sizes = {("forward", chunk): size for chunk, size in enumerate(stored)} | {("backward", 0): postponed}
-        sizes["forward", len(stored) - 1] += head
-        pools, closed = _pools(shape, rank.pp_rank, count)
-        passing = max([stored[-1], postponed]) if closed else 0
-        return sum(times * max(sizes[each] for each in kinds) for kinds, times in pools.items()) + passing
-    moments = _open_counts(shape, rank.pp_rank, count)
-    most = max(sum(n * size for n, size in zip(counts, [*stored, postponed])) for counts in moments)
-    if postponed > stored[0]:  # a backward then ends with more than it began with
-        most += postponed - stored[0]
-    if schedule.pairs_on(rank.pp_rank) and count > 1:  # forward runs up to a unit ahead of what backward has freed
-        most += max(stored) / max(len(rank.chunks[0]), 1) + max(stored) - min(stored)
-    return most
+        sizes["forward", len(stored) - 1] += rank.head.stored(load) if rank.last else 0
+        pools, closed = _pools(shape, at, count)
+        kept = sum(times * max(sizes[each] for each in kinds) for kinds, times in pools.items())
+        return Held(kept, stored[-1] if closed else 0, 0)
+    sized = [*stored, postponed]
+    moments = _open_counts(shape, at, count)
+    waiting, chunk = max(
+        ((sum(map(mul, counts, sized)), chunk) for counts, chunk in moments),
+        key=lambda moment: moment[0] + stored[moment[1]],
+    )
+    if pairs:  # forward fills what backward frees
+        return Held(waiting + ahead + stored[chunk], 0, postponed)
+    return Held(waiting, stored[chunk], postponed)
 
 
 @lru_cache(maxsize=1024)
-def _open_counts(schedule: Schedule, rank: int, count: int) -> set[tuple[int, ...]]:
-    """Returns, for each moment, how many passes of each chunk wait for backward, and then for their weights."""
+def _open_counts(schedule: Schedule, rank: int, count: int) -> set[tuple[tuple[int, ...], int]]:
+    """Returns the moments at which a backward starts, each with that backward's chunk.
+
+    A moment has how many other passes of each chunk wait for their backward, and then how many for their weights.
+    """
     waiting, found = [0] * (schedule.chunks + 1), set()
-    for item in (item for each in rounds_of(schedule, rank, count) for item in each.items):
-        for task in item if isinstance(item, Pair) else [item]:
-            if task.kind != "weights":
-                waiting[task.stage // schedule.ranks] += 1 if task.kind == "forward" else -1
-            waiting[-1] += bool(task.postponed) - (task.kind == "weights")
-        found.add(tuple(waiting))
+    for item in (item for each in order_of(schedule, rank, count) for item in each.items):
+        for task in reversed(item) if isinstance(item, Pair) else [item]:
+            chunk = task.stage // schedule.ranks
+            if task.kind == "forward":
+                waiting[chunk] += 1
+            elif task.kind == "backward":
+                waiting[chunk] -= 1
+                found.add((tuple(waiting), chunk))
+                waiting[-1] += bool(task.postponed)
+            else:
+                waiting[-1] -= 1
     return found
 
 
@@ -105,7 +104,9 @@ def postponed_bytes(unit: Unit, load: Load) -> float:
     if not isinstance(unit, LayerSpec):
         return 0
     gradient = load.column + (2 * load.tokens if load.config.compute.fp8_format else 0)  # and its two FP8 copies
-    total = postponed_bytes(unit.head, load) if isinstance(unit, PredictionSpec) else 0.0
+    total, stream = 0.0, load.config.model.hidden_size
+    if isinstance(unit, PredictionSpec):
+        total = postponed_bytes(unit.head, load) + load.part(2 * stream) * load.operand_column + stream * gradient
     for branch in unit.branches:
         moe, routed = branch.sublayer, 1.0
         if isinstance(moe, MoeSpec):
@@ -115,8 +116,20 @@ def postponed_bytes(unit: Unit, load: Load) -> float:
             total += rows * (
                 (hidden + width) * load.operand_column + (hidden + (1 + moe.experts.gated) * width) * gradient
             )
-        for stack in placed(branch, load.layout, load.tp_rank):
-            if stack and stack[0].role == "matrix" and not stack[0].expert:
-                outputs = sum(len(each.rows) for each in stack)
-                total += routed * (stack[0].width * load.operand_column + outputs * gradient)
+        matrices = [stack for stack in placed(branch, load.layout, load.tp_rank) if _is_linear(stack)]
+        # Those that read the branch's own input share it. A matrix that is cut by columns never does.
+        readers = [stack for stack in matrices if stack[0].columns is None and stack[0].width == stream]
+        inputs = sum(stack[0].width for stack in matrices) - stream * max(len(readers) - 1, 0)
+        outputs = sum(len(each.rows) for stack in matrices for each in stack)
+        total += routed * (inputs * load.operand_column + outputs * gradient)
     return total
+
+
+def widest_input(unit: Unit, load: Load) -> float:
+    """Returns the bytes of the largest input of a layer's dense matmuls, in one slice."""
+    stacks = placed(unit, load.layout, load.tp_rank)
+    return max((stack[0].width for stack in stacks if _is_linear(stack)), default=0) * load.operand_column / load.slices
+
+
+def _is_linear(stack: tuple[Rectangle, ...]) -> bool:
+    return bool(stack) and stack[0].role == "matrix" and not stack[0].expert

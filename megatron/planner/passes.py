@@ -2,12 +2,13 @@
 
 Unsplit, forward waits for every collective, and backward hides them under the deferred weight gradients. Slices keep
 the device and the links busy together, so a branch takes as long as the busiest of them, and a little more where
-they are close, since turns and collectives do not pair off evenly.
+they are close, since turns and collectives do not pair off evenly. A pair's passes do the same for a whole unit.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
 from megatron.planner.cluster import Cluster, Transfer
@@ -21,10 +22,11 @@ FORWARD = {MATMULS: 1 / 3, ATTENTION: 2 / 7, MEMORY: 0.4, HOST: 0.45}  # its sha
 EVENNESS = 4  # the power of the mean that stands for "the busiest"
 KERNEL_GAP = 0.5e-6  # on a GPU, for each operator
 FULL_PRECISION = 14  # times as long as half precision, without a GPU's tensor cores
+AXES = ("TP", "CP", "EP")
 SUM_OPERATORS, COLLECTIVE_OPERATORS = 5, 10  # an all-reduce in place; any other collective
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
     """Seconds for one unit and one micro-batch."""
 
@@ -33,6 +35,11 @@ class Pass:
     inside: float = 0.0  # for which each link is busy
     between: float = 0.0
     edge: float = 0.0  # more, if no unit follows whose compute would hide the last slice's collective
+    copying: float = 0.0  # that collectives take from the compute which hides them
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
 
     def add(self, other: "Pass", times: float = 1) -> "Pass":
         for name, seconds in other.parts.items():
@@ -40,6 +47,7 @@ class Pass:
         self.host += times * other.host
         self.inside += times * other.inside
         self.between += times * other.between
+        self.copying += times * other.copying
         self.edge = other.edge or self.edge
         return self
 
@@ -58,16 +66,52 @@ class _Exchange(NamedTuple):
     bare: float  # the share of them that starts, in an unsplit backward, with no weight gradient left to run
 
 
-def passes_of(unit: Unit, load: Load, cluster: Cluster) -> Passes:
+class UnitTimes:
+    """The passes of a job's units, each worked out once. A pass that is not `sliced` runs whole."""
+
+    def __init__(self, load: Load, cluster: Cluster) -> None:
+        self._cluster, self._sliced, self._whole = cluster, load, replace(load, slices=1)
+        self._passes, self.backward, self.weights = cache(self._work_out), cache(self._backward), cache(self._weights)
+
+    def forward(self, unit: Unit, sliced: bool) -> Pass:
+        return self._passes(unit, sliced and self._sliced.slices > 1, False).forward
+
+    def _backward(self, unit: Unit, sliced: bool, postponed: bool, recomputed: bool) -> Pass:
+        forward, backward = self._passes(unit, sliced and self._sliced.slices > 1, postponed)
+        return Pass().add(forward).add(backward) if recomputed else backward
+
+    def _weights(self, unit: Unit) -> Pass:
+        """Returns the time of the weight gradients that a backward has postponed."""
+        return Pass({MATMULS: self.backward(unit, True, True, False).parts[MATMULS]})
+
+    def _work_out(self, unit: Unit, sliced: bool, postponed: bool) -> Passes:
+        return passes_of(unit, self._sliced if sliced else self._whole, self._cluster, postponed)
+
+
+def in_a_pair(forward: Pass, backward: Pass) -> Pass:
+    """Returns the time of a unit's forward and another's backward, when each computes while the other waits."""
+    both = Pass().add(forward).add(backward)
+    waits = sum(both.parts[axis] for axis in AXES)
+    if waits:
+        compute = both.seconds - waits
+        busiest = _busiest(compute + both.copying, max(both.inside, both.between))
+        elapsed = min(max(busiest, forward.seconds, backward.seconds), both.seconds)
+        for axis in AXES:
+            both.parts[axis] *= (elapsed - compute) / waits
+    return both
+
+
+def passes_of(unit: Unit, load: Load, cluster: Cluster, postponed: bool = False) -> Passes:
+    """A `postponed` backward leaves out the weight gradients, which then hide none of its collectives."""
     found = Passes(Pass(), Pass())
     branches = unit.branches if isinstance(unit, LayerSpec) else []
     rest = [unit.sent(load, backward) for backward in (False, True)] if _has_rest(unit) else []
     for branch in branches:
         sent = [branch.sent(load, backward) for backward in (False, True)]
         rest = [whole - own for whole, own in zip(rest, sent)]
-        _add(found, branch, sent, load, cluster)
+        _add(found, branch, sent, load, cluster, postponed)
     if rest:
-        _add(found, unit, rest, load, cluster)
+        _add(found, unit, rest, load, cluster, postponed)
     return found
 
 
@@ -79,15 +123,18 @@ def device_seconds(work: Work, cluster: Cluster) -> dict[str, float]:
     """Of both passes. On a GPU the host's part is only what the device waits for."""
     element, memory, operator = work.load.element, cluster.memory_bandwidth * 1e9, cluster.operator_us / 1e6
     slowdown = (FULL_PRECISION if element > 2 else 1) if cluster.on_gpu else max(element / 4, 1)
+    stalled = 0 if work.load.replayed else work.stalled  # in a graph, experts read no counts
     return {
         MATMULS: work.matmuls * slowdown / cluster.matmul_tflops / 1e12 + work.weights / memory,
         ATTENTION: work.attention * slowdown / cluster.attention_tflops / 1e12,
         MEMORY: work.moved / memory + work.operators * KERNEL_GAP * cluster.on_gpu,
-        HOST: (work.stalled if cluster.on_gpu else work.operators) * operator,
+        HOST: (stalled if cluster.on_gpu else work.operators) * operator,
     }
 
 
-def _add(passes: Passes, part: Branch | Unit, sent: list[Counter[str]], load: Load, cluster: Cluster) -> None:
+def _add(
+    passes: Passes, part: Branch | Unit, sent: list[Counter[str]], load: Load, cluster: Cluster, postponed: bool
+) -> None:
     work = work_of(part, load)
     exchanges = [[*_exchanges(numbers, work, cluster)] for numbers in sent]
     backend = sum(each.launches for both in exchanges for each in both) * cluster.collective_us / 1e6
@@ -97,7 +144,10 @@ def _add(passes: Passes, part: Branch | Unit, sent: list[Counter[str]], load: Lo
     for one, own, backward in zip(passes, exchanges, (False, True)):
         shares = {name: 1 - share if backward else share for name, share in FORWARD.items()}
         parts = {name: seconds[name] * shares[name] for name in seconds}
-        one.add(_overlapped(parts, own, load.slices, deferred=backward * parts[MATMULS] / 2))
+        deferred = parts[MATMULS] / 2 if backward else 0  # the weight gradients
+        if postponed:
+            parts[MATMULS], deferred = parts[MATMULS] - deferred, 0
+        one.add(_overlapped(parts, own, load.slices, deferred))
         one.host += host * shares[HOST]
 
 
@@ -126,7 +176,11 @@ def _overlapped(parts: dict[str, float], exchanges: list[_Exchange], slices: int
         together = max(deferred + (1 - bare) * copying, (1 - bare) * sending)
         elapsed, edge = compute - deferred + bare * sending + together, 0.0
     else:
-        busiest = ((compute + copying) ** EVENNESS + max(inside, between) ** EVENNESS) ** (1 / EVENNESS)
+        busiest = _busiest(compute + copying, max(inside, between))
         elapsed, edge = max(busiest, (compute + sending) / slices), min(compute, sending) / slices
     waits = {each.axis: (elapsed - compute) * each.transfer.seconds / sending for each in exchanges}
-    return Pass(parts | waits, 0.0, inside, between, edge)
+    return Pass(parts | waits, 0.0, inside, between, edge, copying)
+
+
+def _busiest(device: float, link: float) -> float:
+    return (device**EVENNESS + link**EVENNESS) ** (1 / EVENNESS)

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 
 from domino.slices import share
 from megatron.config import Config
 from megatron.config.layout import Layout, WeightClass, kv_heads_of
+from megatron.planner.moves import Sharing
 from megatron.planner.state import BucketPlan, State, buckets_of
 from megatron.spec.load import Load
 from megatron.spec.model import ModelSpec, PredictionSpec, Unit, spec_of
@@ -51,6 +53,19 @@ class RankPlan:
     def shape(self) -> object:
         """Equal for ranks that do the same work."""
         return self.first, self.last, *(tuple(map(id, chunk)) for chunk in self.chunks)
+
+    @cached_property
+    def sharing(self) -> Sharing:
+        """A tied head reads the embedding's table, and a depth of multi-token prediction reads both tables."""
+        layers = {layer: at for at, layer in enumerate(self.layers, self.first)}
+        head, borrowed = self.first + len(self.layers), []
+        if self.last:
+            output = 0 if self.shares_table else head
+            embedding = 0 if self.first else head if self.config.model.tied else head + 1
+            borrowed = [(head, output)]
+            borrowed += [(at, owner) for at in range(head + 1, len(self.order)) for owner in {embedding, output}]
+        recomputed = frozenset(layers[layer] for group in self.recomputed for layer in group)
+        return Sharing(tuple((unit, owner) for unit, owner in borrowed if unit != owner), recomputed)
 
     @property
     def microbatches(self) -> int:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from domino.slices import share
 from megatron.config import Config
 from megatron.config.layout import WEIGHT_CLASSES, Layout, kv_heads_of
-from megatron.planner.memory import memory
+from megatron.planner.memory import memory, schedule_of
 from megatron.planner.rank import RankPlan
-from megatron.planner.search import bubble
+from megatron.planner.rounds import idle_share
 from megatron.planner.state import State
 from megatron.planner.traffic import traffic, weight_traffic
 from megatron.spec.model import ModelSpec
@@ -91,8 +91,21 @@ def _batch(rank: RankPlan) -> Iterator[str]:
     split = f"{count} slices along {dim}" if count > 1 else "no slices"
     split += ", until auto has timed the others" * (config.parallel.input_split_dim == "auto")
     split += ", until auto has timed the others on GPUs" * Overlap(config, layout).timed_on_gpus
-    idle = bubble(layout, rank.microbatches, layout.chunks)
-    yield split + (f"; the pipeline's bubble is {idle / (1 + idle):.0%} of a step" if layout.pp > 1 else "")
+    schedule = schedule_of(config, layout)
+    if layout.pp > 1:
+        split += f"; the pipeline's bubble is {idle_share(schedule, rank.microbatches):.0%} of a step"
+    yield split
+    if schedule.paired and rank.microbatches > 1:
+        if all(map(schedule.pairs_on, range(layout.pp))):
+            yield "each forward pass runs under another micro-batch's backward"
+        else:
+            yield (
+                "only the last stage pairs its micro-batches, since the stages before each one that does would hold "
+                "one more; interleave (--num-virtual-stages-per-pipeline-rank 2) to pair on all"
+            )
+    if schedule.postponed:
+        counts = " | ".join(f"{late} of {units}" for late, units in zip(schedule.postponed, schedule.units))
+        yield f"zero-bubble postpones the weight gradients of so many layers and heads, by PP rank: {counts}"
 
 
 def _memory(ranks: list[RankPlan]) -> Iterator[str]:

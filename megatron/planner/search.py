@@ -16,13 +16,15 @@ from megatron.config import Config, fit, stages
 from megatron.config.fit import USABLE
 from megatron.config.layout import Layout, WeightClass
 from megatron.planner.cluster import Cluster
-from megatron.planner.memory import memory
+from megatron.planner.memory import memory, schedule_of
 from megatron.planner.passes import passes_of
 from megatron.planner.rank import RankPlan
+from megatron.planner.rounds import idle_share
 from megatron.planner.state import placed
-from megatron.planner.step import StepTime, step_time
+from megatron.planner.step import StepTime, time_of_ranks
 from megatron.spec.load import Load
 from megatron.spec.model import ModelSpec, spec_of
+from megatron.spec.program import Schedule
 from megatron.spec.schedule import Overlap
 
 TIMED, IMPROVED, LISTED = 200, 20, 12
@@ -43,10 +45,16 @@ class Candidate:
     def changed(self, **change: Any) -> "Candidate":
         return Candidate(self.config.replace(**change), self.cluster, self._spec)
 
+    @cached_property
+    def ranks(self) -> list[RankPlan]:
+        return RankPlan.all_of(self.config, self.layout, spec=self._spec, gpu=self.cluster.on_gpu)
+
     def peaks(self) -> Iterator[float]:
-        """Of ranks with the same units, the first has the most micro-batches open."""
-        for rank in RankPlan.all_of(self.config, self.layout, spec=self._spec):
-            if (key := (rank.load.tp_rank, rank.shape)) not in self._peaks:
+        """Of ranks with the same units and postponed gradients, the first has the most micro-batches open."""
+        postponed = schedule_of(self.config, self.layout, self.cluster.on_gpu).postponed
+        for rank in self.ranks:
+            key = rank.load.tp_rank, rank.shape, postponed[rank.pp_rank : rank.pp_rank + 1]
+            if key not in self._peaks:
                 self._peaks[key] = memory(rank, gpu=self.cluster.on_gpu).peak
             yield self._peaks[key]
 
@@ -56,7 +64,7 @@ class Candidate:
 
     @cached_property
     def time(self) -> StepTime:
-        return step_time(self.config, self.cluster, self._spec)
+        return time_of_ranks(self.ranks, self.cluster)
 
     @property
     def seconds(self) -> float:
@@ -68,11 +76,6 @@ def as_run(config: Config, cluster: Cluster, spec: ModelSpec | None) -> Candidat
     job = Candidate(config, cluster, spec)
     timed = config.parallel.input_split_dim == "auto" or (cluster.on_gpu and Overlap(config, job.layout).timed_on_gpus)
     return min([job.changed(input_split_dim="none"), job] if timed else [job], key=lambda each: each.seconds)
-
-
-def bubble(layout: Layout, microbatches: int, chunks: int) -> float:
-    """Of a pipeline with even stages, over the time that it works."""
-    return (layout.pp - 1) / chunks / microbatches
 
 
 class _Layers(NamedTuple):
@@ -126,7 +129,8 @@ class Search:
         for kind, held in weights.items():
             axes = layout.shard_axes(kind)
             sending += self._cluster.collective(layout, axes, each * held * (1 - 1 / layout.size(axes))).seconds
-        return max(count * seconds * (1 + bubble(layout, samples, _chunks(sized)[-1])), sending) / layout.pp
+        interleaved = Schedule((1,) * layout.pp * _chunks(sized)[-1], layout.pp)
+        return max(count * seconds / (1 - idle_share(interleaved, samples)), sending) / layout.pp
 
     def _of_layers(self, candidate: Candidate) -> _Layers:
         config, layout, seconds, weights = candidate.config, candidate.layout, 0.0, Counter[WeightClass]()

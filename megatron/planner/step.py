@@ -1,22 +1,28 @@
-"""A step's time: each pipeline rank's passes, the schedule that joins them, and the update."""
+"""A step's time: the rounds of each pipeline rank, played through in the program's order, and then the update."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import cache, cached_property
+from itertools import zip_longest
 from typing import NamedTuple
 
 from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.planner.cluster import Cluster
-from megatron.planner.passes import HOST, Pass, Passes, passes_of
+from megatron.planner.memory import schedule_of
+from megatron.planner.moves import first_unit, moves_of
+from megatron.planner.passes import AXES, HOST, Pass, UnitTimes, in_a_pair
 from megatron.planner.rank import RankPlan
+from megatron.planner.rounds import RoundTime, kinds_of, on_rank, shape_of, step_seconds, streams_of
 from megatron.planner.traffic import boundary_bytes, partial_sum_bytes, table_bytes
-from megatron.planner.update import optimizer_seconds, weight_waits
-from megatron.spec.graphs import uses_graphs
-from megatron.spec.model import ModelSpec, Unit
+from megatron.planner.update import WeightTraffic, optimizer_seconds
+from megatron.spec.model import ModelSpec
+from megatron.spec.program import Round, Schedule, Task
 from megatron.spec.schedule import Overlap
 
 OPTIMIZER, IDLE = "the optimizer", "the pipeline"
+REPLAY_OPERATORS = 6  # that the host launches for a task that is replayed: its inputs' copies, its seeds, the graph
+BOUNDARY_OPERATORS = 4  # and for each tensor that it takes from another stage or leaves to one
 
 
 class StepTime(NamedTuple):
@@ -30,81 +36,125 @@ class StepTime(NamedTuple):
         return sum(self.parts.get(name, 0) for name in names) / self.seconds
 
 
-class _Stage(NamedTuple):
-    each: dict[str, float]  # seconds for a micro-batch
-    once: dict[str, float]  # and for a step besides
-
-
 def step_time(config: Config, cluster: Cluster, spec: ModelSpec | None = None) -> StepTime:
-    """With the split that the flags ask for, or else the default."""
+    """Returns the time with the split and the pairing that the flags ask for, or else with their defaults."""
     layout = Layout.of(config, config.world_size)
-    ranks = RankPlan.all_of(config, layout, spec=spec, gpu=cluster.on_gpu)[: layout.pp]
-    passes: dict[Unit, Passes] = {}
-    alike: dict[object, _Stage] = {}
-    stages = []
-    for rank in ranks:
-        if (key := rank.shape) not in alike:
-            passes |= {unit: passes_of(unit, rank.load, cluster) for unit in rank.units if unit not in passes}
-            alike[key] = _stage(rank, cluster, passes)
-        stages.append(alike[key])
-
-    count, hop = ranks[0].microbatches, cluster.send(layout, boundary_bytes(ranks[0].load)) * (layout.pp > 1)
-    busy = [sum(stage.each.values()) for stage in stages]
-    names = dict.fromkeys(name for stage in alike.values() for name in stage.each)
-    parts = {name: count * sum(stage.each.get(name, 0) for stage in stages) / layout.pp for name in names}
-    parts[IDLE] = max(pipeline_seconds(busy, count, layout.chunks, hop) - sum(parts.values()), 0) * (layout.pp > 1)
-    for name, seconds in max((stage.once for stage in alike.values()), key=lambda once: sum(once.values())).items():
-        parts[name] = parts.get(name, 0) + seconds
-    return StepTime(parts)
+    return time_of_ranks(RankPlan.all_of(config, layout, spec=spec, gpu=cluster.on_gpu), cluster)
 
 
-def pipeline_seconds(busy: Sequence[float], count: int, chunks: int, hop: float) -> float:
-    """Of `count` micro-batches, each of which keeps each rank `busy` and takes `hop` from one stage to the next."""
-    ranks, slowest = len(busy), max(busy)
-    crossing = sum(busy) + 2 * (ranks * chunks - 1) * hop  # one micro-batch, there and back
-    if chunks > 1:
-        # Micro-batches go in rounds of one for each rank. The last round waits to come round again for each chunk.
-        waits = max((sum(busy) - (count % ranks or ranks) * slowest) / chunks + 2 * ranks * hop, 0)
-        filling = (sum(busy) - slowest) / chunks + 2 * (ranks - 1) * hop + (chunks - 1) * waits
-        return count * slowest + filling + max(count - ranks, 0) * max(chunks * hop - slowest / 2, 0)
-    # A rank has only as many micro-batches open as there are stages from it on, and waits for each to come back.
-    # Those that it starts ahead of the first backward go at the pace of the last stage.
-    ends = []
-    for ahead, (own, there) in enumerate(zip(reversed(busy), accumulate(reversed(busy)))):
-        pace, early = max(own, (there + 2 * hop * ahead) / (ahead + 1)), min(ahead, count - 1)
-        unhindered = sum(busy) - there + 2 * hop * (ranks - 1 - ahead) + count * own
-        ends.append(max(unhindered, crossing + early * busy[-1] + (count - 1 - early) * pace))
-    return max(ends)
+def time_of_ranks(ranks: Sequence[RankPlan], cluster: Cluster) -> StepTime:
+    config, layout = ranks[0].config, ranks[0].layout
+    schedule, count = schedule_of(config, layout, cluster.on_gpu), ranks[0].microbatches
+    times, alike = UnitTimes(ranks[0].load, cluster), dict[object, _Rank]()
+    timers = []
+    for rank in ranks[: layout.pp]:
+        key = rank.shape, schedule.postponed[rank.pp_rank : rank.pp_rank + 1]
+        if key not in alike:
+            alike[key] = _Rank(rank, schedule, cluster, times)
+        timers.append(alike[key])
+
+    parts: dict[str, float] = defaultdict(float)
+    for timer, many in Counter(timers).items():
+        for kind, rounds in kinds_of(shape_of(schedule), timer.rank.pp_rank, count).items():
+            for name, seconds in timer.of_round(kind)[0].items():
+                parts[name] += seconds * rounds * many / layout.pp
+    hop = cluster.send(layout, boundary_bytes(ranks[0].load)) if layout.pp > 1 else 0
+    sorts = [timer.rank.pp_rank for timer in alike.values()]
+    step = step_seconds(schedule, count, lambda at, kind: timers[at].of_round(kind)[1], hop, sorts)
+    parts[IDLE] = max(step.seconds - sum(parts.values()), 0) if layout.pp > 1 else 0
+    parts["DP"] += step.tail
+    for name, seconds in max((each.update() for each in alike.values()), key=lambda once: sum(once.values())).items():
+        parts[name] += seconds
+    return StepTime(dict(parts))
 
 
-def _stage(rank: RankPlan, cluster: Cluster, passes: dict[Unit, Passes]) -> _Stage:
-    config, layout, kinds = rank.config, rank.layout, rank.spec.kinds
-    again = Counter(kinds[layer] for group in rank.recomputed for layer in group)
-    whole, own = Pass(), {}
-    for unit, count in rank.units.items():
-        forward, backward = passes[unit]
-        own[unit] = Passes(forward, Pass().add(backward).add(forward, again[unit] / count))  # type: ignore[index]
-        whole.add(forward, count).add(own[unit].backward, count)
+class _Rank:
+    """Times the rounds of one pipeline rank."""
 
-    device, each = sum(whole.parts.values()), whole.parts
-    if rank.layers:
-        forward, backward = passes[kinds[rank.layers[-1]]]
-        ends = layout.chunks / Overlap(config, layout).closing_chunks(rank.layers[-1]) + len(rank.recomputed)
-        axis = max(("TP", "CP", "EP"), key=each.__getitem__)
-        each[axis] += ends * (forward.edge + backward.edge)
-    late = 0 if uses_graphs(config) else max(whole.host - sum(each.values()), 0)
-    each[HOST] += late
-    if layout.pp > 1:
-        sent = (2 * layout.chunks - rank.first - rank.last) * boundary_bytes(rank.load)
-        each["PP"] = sent / cluster.copy_bandwidth / 1e9
+    def __init__(self, rank: RankPlan, schedule: Schedule, cluster: Cluster, times: UnitTimes) -> None:
+        self.rank, self._schedule, self._cluster, self._times = rank, schedule, cluster, times
+        self._weights = WeightTraffic(rank, schedule, cluster)
+        self._rounds: dict[Round, tuple[dict[str, float], RoundTime]] = {}
+        self._of_item, self._around, self._several = cache(self._item), cache(self._boundaries), rank.microbatches > 1
 
-    per_batch, per_step = weight_waits(rank, cluster, own, 1 + late / device)
-    each["DP"] = per_batch
-    tied = table_bytes(rank)
-    once = {
-        "TP": cluster.collective(layout, ("tp",), partial_sum_bytes(rank)).seconds,
-        "DP": per_step,
-        "PP": cluster.send(layout, tied * cluster.send_speedup) if tied else 0,
-        OPTIMIZER: optimizer_seconds(rank, cluster),
-    }
-    return _Stage(each, once)
+    def of_round(self, kind: Round) -> tuple[dict[str, float], RoundTime]:
+        """Returns the seconds of such a round by part, and in all."""
+        if (found := self._rounds.get(kind)) is None:
+            found = self._rounds[kind] = self._round(kind)
+        return found
+
+    def _round(self, kind: Round) -> tuple[dict[str, float], RoundTime]:
+        rank, schedule = self.rank, self._schedule
+        current = on_rank(kind, schedule, rank.pp_rank, self._several)
+        items, whole, timed = moves_of(current, schedule, rank.sharing), Pass(), []
+        for item in items:
+            plain = (Task(t.kind, 0, t.stage, sliced=t.sliced, postponed=t.postponed) for t in item.tasks)
+            total, by_unit = self._of_item(*plain)
+            whole.add(total, item.times)
+            timed.append((item, total.seconds, by_unit))
+        device = whole.seconds
+        whole.add(self._around(*streams_of(current, len(schedule.units)), len(current.items)))
+        whole.parts[HOST] += max(whole.host - whole.seconds, 0)
+        waited, tail = self._weights.waits(current, timed, whole.seconds / device if device else 1)
+        whole.parts["DP"] += waited
+        return whole.parts, RoundTime(whole.seconds, tail)
+
+    def _item(self, *tasks: Task) -> tuple[Pass, list[dict[int, Pass]]]:
+        """Returns the time of a task or a pair, and what each of its tasks' units would take alone."""
+        by_unit, total = [self._units(task) for task in tasks], Pass()
+        if len(tasks) == 2:
+            meetings = zip_longest(by_unit[0].values(), reversed(by_unit[1].values()), fillvalue=Pass())
+            for (forward, backward), times in Counter(meetings).items():
+                total.add(in_a_pair(forward, backward), times)
+        else:
+            for each, times in Counter(by_unit[0].values()).items():
+                total.add(each, times)
+            if total.edge:
+                total.parts[max(AXES, key=total.parts.__getitem__)] += self._edges(tasks[0], by_unit[0])
+        if self.rank.load.replayed:
+            total.host = 0
+        return total, by_unit
+
+    def _units(self, task: Task) -> dict[int, Pass]:
+        rank, schedule, times = self.rank, self._schedule, self._times
+        first, again = first_unit(schedule, task.stage), rank.sharing.recomputed
+        units = enumerate(rank.chunks[task.stage // schedule.ranks], first)
+        if task.kind == "forward":
+            return {at: times.forward(unit, task.sliced) for at, unit in units}
+        if task.kind == "weights":
+            return {at: times.weights(unit) for at, unit in units if at < schedule.postponed[rank.pp_rank]}
+        return {at: times.backward(unit, task.sliced, at < task.postponed, at in again) for at, unit in units}
+
+    def _edges(self, task: Task, by_unit: dict[int, Pass]) -> float:
+        """Returns the wait for collectives that no other slice hides: the stage's last, and each recomputed group's."""
+        rank, chunk = self.rank, task.stage // self._schedule.ranks
+        if not (layers := rank.stages[chunk]):
+            return 0
+        last_layer = first_unit(self._schedule, task.stage) + (task.stage == 0) + len(layers) - 1
+        groups = sum(group[0] in layers for group in rank.recomputed)
+        return by_unit[last_layer].edge * (1 / self._closing_chunks + groups)
+
+    @cached_property
+    def _closing_chunks(self) -> int:
+        return Overlap(self.rank.config, self.rank.layout).closing_chunks(self.rank.layers[-1])
+
+    def _boundaries(self, taken: int, left: int, items: int) -> Pass:
+        """Returns the cost of a round's tensors from and to other stages, and of launching its replay."""
+        load, cluster = self.rank.load, self._cluster
+        around, operators = Pass(), BOUNDARY_OPERATORS * (taken + left)
+        around.parts["PP"] = left * boundary_bytes(load) / cluster.copy_bandwidth / 1e9
+        if load.replayed:  # a graph's tensor is copied once on its way in, and twice on its way out
+            around.parts["PP"] += 2 * (taken + 2 * left) * load.stream / cluster.memory_bandwidth / 1e9
+            operators += REPLAY_OPERATORS * items
+        if cluster.on_gpu:
+            around.host = (operators * cluster.operator_us + (taken + left) * cluster.collective_us) / 1e6
+        return around
+
+    def update(self) -> dict[str, float]:
+        """Returns the seconds of what follows the step's last round."""
+        rank, cluster, tied = self.rank, self._cluster, table_bytes(self.rank)
+        return {
+            "TP": cluster.collective(rank.layout, ("tp",), partial_sum_bytes(rank)).seconds,
+            "PP": cluster.send(rank.layout, tied * cluster.send_speedup) if tied else 0,
+            OPTIMIZER: optimizer_seconds(rank, cluster),
+        }

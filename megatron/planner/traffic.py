@@ -8,10 +8,14 @@ from collections import Counter
 
 from domino.compression import BLOCK, coded_width
 from megatron.config.layout import Axes, Layout, WeightClass
+from megatron.planner.memory import schedule_of
+from megatron.planner.moves import first_unit, moves_of
 from megatron.planner.muon import muon_traffic
 from megatron.planner.rank import RankPlan
+from megatron.planner.rounds import kinds_of, on_rank, shape_of, streams_of
 from megatron.planner.state import BucketPlan
 from megatron.spec.load import Load
+from megatron.spec.program import Round
 
 
 def traffic(rank: RankPlan) -> dict[str, float]:
@@ -23,8 +27,19 @@ def traffic(rank: RankPlan) -> dict[str, float]:
             sent.update({axis: times * numbers for axis, numbers in unit.sent(load, backward).items()})
     found = {axis: size * rank.microbatches for axis, size in activation_bytes(load, sent).items()}
     found["TP"] += partial_sum_bytes(rank)
-    sends = (2 * layout.chunks - rank.first - rank.last) * rank.microbatches * boundary_bytes(load)
-    return found | {"DP": weight_traffic(rank) + muon_traffic(rank), "PP": sends + table_bytes(rank)}
+    stages = layout.pp * layout.chunks
+    sends = sum(times * streams_of(each, stages)[1] for each, times in _rounds(rank))
+    return found | {
+        "DP": weight_traffic(rank) + muon_traffic(rank),
+        "PP": sends * boundary_bytes(load) + table_bytes(rank),
+    }
+
+
+def _rounds(rank: RankPlan) -> list[tuple[Round, int]]:
+    """Returns a round of each kind that the rank's program has, and how many it has of that kind."""
+    schedule, count = schedule_of(rank.config, rank.layout, rank.load.gpu), rank.microbatches
+    kinds = kinds_of(shape_of(schedule), rank.pp_rank, count)
+    return [(on_rank(kind, schedule, rank.pp_rank, count > 1), times) for kind, times in kinds.items()]
 
 
 def axes_of(layout: Layout) -> dict[str, Axes]:
@@ -67,27 +82,19 @@ def _stream_row(load: Load) -> int:
 
 def weight_traffic(rank: RankPlan, only: WeightClass | None = None) -> float:
     """Of weights and gradients, over the data-parallel ranks."""
-    # The last two units of the last stage keep their weights from forward to backward, and a lookup needs none there.
-    kept = rank.chunks[-1][-2:] if rank.last else []
-    if rank.recomputed and rank.recomputed[-1][-1] in rank.stages[-1]:
-        kept = kept[1:]
+    schedule, counts = schedule_of(rank.config, rank.layout, rank.load.gpu), Counter[tuple[str, int]]()
+    for current, times in _rounds(rank):
+        for item in moves_of(current, schedule, rank.sharing):
+            for action, at, _ in item.moves:
+                counts[action, at] += times * item.times
+        for task in current.tasks:
+            counts.update(("sum", first_unit(schedule, task.stage) + at) for at in range(task.trailing))
     total = 0.0
-    for unit, count in rank.units.items():
-        # The head reads a tied table too.
-        gathers = 2 * count - kept.count(unit) - (unit == rank.spec.embedding and not rank.shares_table)
-        gathers *= rank.microbatches
-        if rank.first and rank.last and unit is rank.order[1]:
-            gathers -= rank.microbatches - 1  # the first layer stays from one micro-batch to the next
-        total += sum(_bucket_traffic(rank, bucket, count, gathers) for bucket in rank.buckets_of(unit, only))
+    for at, unit in enumerate(rank.order):
+        for bucket in rank.buckets_of(unit, only):
+            gather, scatter, over_replicas = bucket_bytes(rank, bucket)
+            total += counts["gather", at] * gather + counts["sum", at] * scatter + over_replicas
     return total
-
-
-def _bucket_traffic(rank: RankPlan, bucket: BucketPlan, count: int, gathers: int) -> float:
-    """Of `count` buckets alike, which ZeRO 3 gathers `gathers` times in all."""
-    gather, scatter, total = bucket_bytes(rank, bucket)
-    gathered = gathers if bucket.stage == 3 else count
-    scattered = count * rank.microbatches if bucket.stage >= 2 else count
-    return gathered * gather + scattered * scatter + count * total
 
 
 def bucket_bytes(rank: RankPlan, bucket: BucketPlan) -> tuple[float, float, float]:

@@ -1,25 +1,26 @@
 """The time of weights and gradients: their collectives, and the optimizer.
 
-The collectives are played through unit by unit, in the order of megatron/parallel/store.py: a gather starts one unit
-ahead, gradients leave behind their unit, and two scatters may be in flight. They queue on one link.
+The collectives of a round are played through in the program's order (moves.py). They queue on one link.
 """
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from megatron.planner.cluster import Cluster, Transfer
+from megatron.planner.moves import Item, first_unit
 from megatron.planner.muon import muon_traffic
-from megatron.planner.passes import FULL_PRECISION, Pass, Passes
+from megatron.planner.passes import FULL_PRECISION, Pass
 from megatron.planner.rank import RankPlan
 from megatron.planner.state import BucketPlan
 from megatron.planner.traffic import bucket_bytes
 from megatron.planner.work import CODEC
 from megatron.spec import muon
 from megatron.spec.model import Unit
+from megatron.spec.program import Round, Schedule
 
-PLAYED = 3  # micro-batches: the first, the last, and one for all between
+SCATTERS_IN_FLIGHT = 2  # units, as in megatron/parallel/store.py
 BUCKET_OPERATORS = 15  # in a step
 
 
@@ -28,18 +29,20 @@ class _Message(NamedTuple):
     device: float = 0.0
 
 
-class _Moves(NamedTuple):
-    """A unit's."""
+class _Messages(NamedTuple):
+    """What a unit's buckets send."""
 
     gather: _Message
     scatter: _Message
     total: _Message  # the sum over replicas
-    passes: list[tuple[float, float]]  # seconds of each, and those for which its activations take the same link
+    remote: bool  # they cross the network
 
 
 class _Clock:
     def __init__(self) -> None:
         self.now = self.free = 0.0  # of the device; when the link has sent all that is launched
+        self.arrivals: dict[int, float] = {}  # of each unit's latest gather
+        self._scatters = deque([0.0] * SCATTERS_IN_FLIGHT)
 
     def launch(self, message: _Message) -> float:
         """Returns when it will have arrived."""
@@ -50,57 +53,71 @@ class _Clock:
         return self.free
 
     def compute(self, seconds: float, on_link: float) -> None:
-        self.free += on_link * (self.free > self.now)
+        if self.free > self.now:
+            self.free += on_link
         self.now += seconds
 
-
-def weight_waits(rank: RankPlan, cluster: Cluster, passes: Mapping[Unit, Passes], pace: float) -> tuple[float, float]:
-    """The seconds that they add to each micro-batch, and to a step besides. The host slows the passes by `pace`."""
-    if not any(bucket.shards * bucket.replicas > 1 for _, bucket in rank.buckets()):
-        return 0.0, 0.0
-    moves = {unit: _moves(rank, unit, cluster, passes[unit], pace) for unit in rank.units}
-    order, stage = [moves[unit] for unit in rank.order], rank.layout.zero_stage
-    alone = sum(seconds for each in order for seconds, _ in each.passes)
-    count = PLAYED if stage >= 2 and rank.microbatches > 1 else 1
-    clock, scatters, ends, none = _Clock(), deque([0.0, 0.0]), [], _Message()
-
-    def through(units: list[_Moves], gathers: list[_Message], backward: bool, final: bool) -> None:
-        arrival = clock.launch(gathers[0])
-        for unit, following in zip(units, [*gathers[1:], none]):
-            clock.now = max(clock.now, arrival)
-            arrival = clock.launch(following)
-            clock.compute(*unit.passes[backward])
-            if backward and (final or stage >= 2):
-                clock.now = max(clock.now, scatters.popleft())
-                scatters.append(clock.launch(unit.scatter))
-                clock.launch(unit.total if final else none)
-
-    for number in range(count):
-        final, gathers = number == count - 1, [each.gather if stage == 3 or not number else none for each in order]
-        early = 2 * (number > 0 and rank.layout.pp == 1)  # gathered under the last backward
-        through(order, [none] * early + gathers[early:], False, final)
-        again = [each.gather if stage == 3 else none for each in order[::-1]]
-        again[: 2 * rank.last] = [none] * min(2 * rank.last, len(again))  # kept from forward
-        if rank.first and (final or rank.layout.pp > 1):
-            again[-1] = none  # a lookup's backward needs no table
-        through(order[::-1], again, True, final)
-        ends.append(clock.now)
-    each = ends[1] - ends[0] - alone if count > 1 else 0.0
-    return each, max(clock.now, clock.free) - count * (alone + each)
+    def sum(self, messages: _Messages, final: bool) -> None:
+        self.now = max(self.now, self._scatters.popleft())
+        self._scatters.append(self.launch(messages.scatter))
+        if final:
+            self.launch(messages.total)
 
 
-def _moves(rank: RankPlan, unit: Unit, cluster: Cluster, passes: Passes, pace: float) -> _Moves:
+class WeightTraffic:
+    """Times the gathers and sums of one rank."""
+
+    def __init__(self, rank: RankPlan, schedule: Schedule, cluster: Cluster) -> None:
+        by_unit = {unit: _messages(rank, unit, cluster) for unit in rank.units}
+        self._messages, self._schedule = [by_unit[unit] for unit in rank.order], schedule
+        self._sends = any(each.scatter.link or each.total.link for each in by_unit.values())
+        # A graph waits for its sums. So in effect does an eager round, if the next one's gathers queue behind them.
+        self._finishes = rank.load.replayed or schedule.zero_stage == 3
+
+    def waits(
+        self, current: Round, items: Sequence[tuple[Item, float, list[dict[int, Pass]]]], pace: float
+    ) -> tuple[float, float]:
+        """Returns the seconds that they add to a round, and those for which its final sums go on after it.
+
+        Each item comes with its seconds and its units' passes. The host slows them all by `pace`.
+        """
+        steady = not any(task.first or task.final for task in current.tasks)
+        if not self._sends or (steady and self._schedule.zero_stage < 2):
+            return 0.0, 0.0
+        clock, waited = _Clock(), 0.0
+        for item, seconds, passes in items:
+            start, alone = clock.now, {each: each.seconds for units in passes for each in set(units.values())}
+            apart = sum(alone[each] for units in passes for each in units.values())
+            scale = pace * seconds / apart if apart else 0
+            for action, unit, task in item.moves:
+                messages = self._messages[unit]
+                if action == "compute":
+                    own = passes[task][unit]
+                    clock.compute(scale * alone[own], own.between if messages.remote else own.inside)
+                elif action == "gather":
+                    clock.arrivals[unit] = clock.launch(messages.gather)
+                elif action == "wait":
+                    clock.now = max(clock.now, clock.arrivals.get(unit, 0))
+                else:
+                    clock.sum(messages, item.tasks[task].final)
+            waited += item.times * max(clock.now - start - scale * apart, 0)
+        if self._finishes and clock.free > clock.now:
+            waited, clock.now = waited + clock.free - clock.now, clock.free
+        end = clock.now
+        for task in current.tasks:
+            first = first_unit(self._schedule, task.stage)
+            for unit in reversed(range(first, first + task.trailing)):
+                clock.sum(self._messages[unit], final=True)
+        return waited, 0.0 if steady else max(clock.now, clock.free) - end
+
+
+def _messages(rank: RankPlan, unit: Unit, cluster: Cluster) -> _Messages:
     transfers = [_transfers(rank, bucket, cluster) for bucket in rank.buckets_of(unit)]
     messages = [
         _Message(sum(each.seconds for each in kind), sum(each.copying for each in kind)) for kind in zip(*transfers)
     ]
-    remote = any(each.between for bucket in transfers for each in bucket)
-
-    def timed(one: Pass) -> tuple[float, float]:
-        return pace * sum(one.parts.values()), one.between if remote else one.inside
-
     gather, scatter, total = messages or [_Message()] * 3
-    return _Moves(gather, scatter, total, [*map(timed, passes)])
+    return _Messages(gather, scatter, total, any(each.between for bucket in transfers for each in bucket))
 
 
 def _transfers(rank: RankPlan, bucket: BucketPlan, cluster: Cluster) -> list[Transfer]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from domino.slices import share
 from megatron.config import Config
 from megatron.config.layout import Layout
+from megatron.spec.graphs import uses_graphs
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ class Load:
     @property
     def fused(self) -> bool:
         return self.gpu and self.config.compute.fused_kernels != "off" and not self.config.compute.fp64
+
+    @cached_property
+    def replayed(self) -> bool:
+        """Whether the passes run as CUDA graphs."""
+        return self.gpu and uses_graphs(self.config)
 
     @property
     def dropout_mask(self) -> float:

@@ -185,8 +185,12 @@ def rounds_of(schedule: Schedule, rank: int, count: int, training: bool = True) 
     """One rank's work, without what lies between."""
     if not training:
         return [Round((task,)) for task in _passes("forward", schedule, rank, count) if task.microbatch < count]
-    rounds = _accumulation(schedule, count) if schedule.ranks == 1 else _pipeline(schedule, rank, count)
-    return [_with_hand_overs(each) for each in _with_slots(rounds, schedule, rank, count)]
+    return [with_marks(each, schedule, rank, count) for each in _with_slots(order_of(schedule, rank, count), schedule)]
+
+
+def order_of(schedule: Schedule, rank: int, count: int) -> Iterator[Round]:
+    """Yields a rank's rounds of training, before their tasks have slots and marks."""
+    return _accumulation(schedule, count) if schedule.ranks == 1 else _pipeline(schedule, rank, count)
 
 
 def _accumulation(schedule: Schedule, count: int) -> Iterator[Round]:
@@ -238,7 +242,7 @@ def _pipeline(schedule: Schedule, rank: int, count: int) -> Iterator[Round]:
     yield from (Round((task,)) for task in waiting)
 
 
-def _with_slots(rounds: Iterable[Round], schedule: Schedule, rank: int, count: int) -> Iterator[Round]:
+def _with_slots(rounds: Iterable[Round], schedule: Schedule) -> Iterator[Round]:
     """A forward takes the lowest free slot. The last stage has slots of its own, since its logits need more room."""
     fresh, last_stage = numbers(), len(schedule.units) - 1
     free: dict[bool, list[int]] = {False: [], True: []}
@@ -249,15 +253,19 @@ def _with_slots(rounds: Iterable[Round], schedule: Schedule, rank: int, count: i
             if task.kind == "forward":
                 own = free[task.stage == last_stage]
                 held[task.microbatch, task.stage] = heapq.heappop(own) if own else next(fresh)
-            task = task._replace(
-                slot=held[task.microbatch, task.stage],
-                first=task.kind == "forward" and task.microbatch == 0,
-                final=task.microbatch == count - 1,
-            )
-            tasks.append(task._replace(trailing=_trailing(task, schedule, rank)))
+            tasks.append(task._replace(slot=held[task.microbatch, task.stage]))
         for task in filter(closes_slot, tasks):
             heapq.heappush(free[task.stage == last_stage], held.pop((task.microbatch, task.stage)))
         yield current.changed(tasks)
+
+
+def with_marks(current: Round, schedule: Schedule, rank: int, count: int) -> Round:
+    """Tells the tasks, which have their slots, what their place in the step means for weights and gradients."""
+    tasks = []
+    for task in current.tasks:
+        task = task._replace(first=task.kind == "forward" and task.microbatch == 0, final=task.microbatch == count - 1)
+        tasks.append(task._replace(trailing=_trailing(task, schedule, rank)))
+    return _with_hand_overs(current.changed(tasks))
 
 
 def _trailing(task: Task, schedule: Schedule, rank: int) -> int:

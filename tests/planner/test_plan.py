@@ -22,7 +22,7 @@ from megatron.errors import UserError
 from megatron.launch.place import locate
 from megatron.optim.optimizer import Rates
 from megatron.parallel.mesh import Mesh
-from megatron.planner.memory import memory
+from megatron.planner.memory import memory, schedule_of
 from megatron.planner.rank import RankPlan
 from megatron.planner.report import describe
 from megatron.planner.traffic import traffic
@@ -47,6 +47,8 @@ ALL_HEADS = "--normalization RMSNorm --qk-layernorm --qk-layernorm-scope project
 TP, CP = "--tensor-model-parallel-size 2", "--context-parallel-size 2"
 PP, EP = "--pipeline-model-parallel-size 2", "--expert-model-parallel-size 2"
 FOLDED = f"{TP} {EP} --expert-tensor-parallel-size 1 --moe-router-force-load-balancing"
+CHUNKS, PAIRED = "--num-virtual-stages-per-pipeline-rank 2", "--pair-micro-batches on"
+ZERO_BUBBLE = "--pipeline-schedule zero-bubble"
 LAYOUTS = {
     "tp": (2, f"{GPT} {TP}"),
     "sequence-parallel, zero 1, bf16": (4, f"{LLAMA} {TP} --sequence-parallel --zero-stage 1 --bf16"),
@@ -74,6 +76,12 @@ LAYOUTS = {
         4,
         f"{MOE} {FOLDED} --sequence-parallel --zero-stage 1 --moe-shared-expert-intermediate-size 64",
     ),
+    "pairs": (2, f"{GPT} {TP} {PAIRED} --global-batch-size 8 --input-split-dim none"),
+    "pairs, zero 3": (2, f"{LLAMA} {CP} {PAIRED} --zero-stage 3 --global-batch-size 8"),
+    "pairs, interleaved": (4, f"{LLAMA} {TP} {PP} {CHUNKS} {PAIRED} --global-batch-size 12"),
+    "zero-bubble": (2, f"{GPT} {PP} {ZERO_BUBBLE} --padded-vocab-size 128 --hidden-dropout 0 --global-batch-size 8"),
+    "zero-bubble, four stages": (4, f"{LLAMA} {PP[:-1]}4 {ZERO_BUBBLE} --num-layers 8 --global-batch-size 12"),
+    "prediction, zero 3": (2, f"{LLAMA} --mtp-num-layers 1 --zero-stage 3 --num-layers 2"),
     "folded experts, whole stream": (2, f"{MOE} {FOLDED}"),
 }
 
@@ -134,8 +142,10 @@ def test_the_plan_matches_a_measured_step(on_ranks, name):
     plan = describe(config, world)
     assert tuple(int(text.replace(",", "")) for text in re.findall(r"([\d,]+) bytes", plan)) in states
 
-    ranks = RankPlan.all_of(config, Layout.of(config, world))
+    ranks = RankPlan.all_of(config, layout := Layout.of(config, world), gpu=False)
     assert max(memory(rank, gpu=False).peak for rank in ranks) == pytest.approx(max(peaks), rel=0.15)
+    if ZERO_BUBBLE in flags:  # the first stage runs as under one-forward-one-backward
+        assert max(peaks) == peaks[0] and all(schedule_of(config, layout, False).postponed[1:])
     planned = [traffic(rank) for rank in ranks]
     for axis in planned[0]:
         most, slack = max(each[axis] for each in planned), 0.02 * sum(planned[0].values())

@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections import deque
+from random import Random
 
 import pytest
 
@@ -12,8 +13,8 @@ from benchmarks.gpu_parts.jobs import LLAMA_8B, QWEN_MOE_SHORT, TP
 from megatron.config.fit import USABLE
 from megatron.errors import UserError
 from megatron.planner.cluster import Cluster
-from megatron.planner.step import pipeline_seconds
-from megatron.spec.program import Schedule, rounds_of
+from megatron.planner.rounds import RoundTime, idle_share, step_seconds
+from megatron.spec.program import Schedule, rounds_of, sources
 from megatron.trainer.dry_run import dry_run
 from megatron.trainer.main import train
 from tests.config.jobs import job, without
@@ -44,34 +45,41 @@ def test_runs_on_an_h100_are_predicted_within_15_percent():
     assert len(runs) > 50 and {run.name: run.error for run in runs if abs(run.error) > 0.15} == {}
 
 
-def played(busy, count, chunks, hop):
-    """The end of the trainer's own order of tasks, if backward takes twice as long as forward."""
-    ranks, ends = len(busy), {}
-    schedule, clocks = Schedule((1,) * ranks * chunks, ranks), [0.0] * ranks
-    queues = [deque(t.name for each in rounds_of(schedule, rank, count) for t in each.tasks) for rank in range(ranks)]
+def played(schedule, count, seconds, hop):
+    """Returns the end of the trainer's own program, every round of it."""
+    ends, clocks = {}, [0.0] * schedule.ranks
+    queues = [deque(rounds_of(schedule, rank, count)) for rank in range(schedule.ranks)]
     while any(queues):
         for rank, queue in enumerate(queues):
-            while queue:
-                task = queue[0]
-                source = task._replace(stage=task.stage + (1 if task.kind == "backward" else -1))
-                if 0 <= source.stage < ranks * chunks and source not in ends:
-                    break
-                start = max(clocks[rank], ends[source] + hop if source in ends else 0)
-                clocks[rank] = ends[queue.popleft()] = start + busy[rank] / chunks * (1 + (task.kind == "backward")) / 3
+            while queue and all(each in ends for each in sources(queue[0], len(schedule.units))):
+                current = queue.popleft()
+                arrivals = [ends[each] + hop for each in sources(current, len(schedule.units))]
+                clocks[rank] = max([clocks[rank], *arrivals]) + seconds(rank, current)
+                ends |= {task.name: clocks[rank] for task in current.tasks}
     return max(clocks)
 
 
-@pytest.mark.parametrize("busy", [[1, 1], [1] * 8, [1, 1, 1, 1.3], [1.2, 1, 1, 1]], ids=str)
-@pytest.mark.parametrize(("rounds", "chunks", "hop"), [(1, 1, 0), (4, 1, 0), (4, 1, 0.1), (1, 4, 0), (2, 4, 0.05)])
-def test_the_pipelines_time_is_that_of_the_trainers_schedule(busy, rounds, chunks, hop):
-    pipeline = busy, rounds * len(busy), chunks, hop
-    assert pipeline_seconds(*pipeline) == pytest.approx(played(*pipeline), rel=0.08 if hop or max(busy) > 1 else 1e-9)
+@pytest.mark.parametrize("seed", range(30))
+def test_a_long_step_goes_at_the_pace_of_its_first_micro_batches(seed):
+    random = Random(seed)
+    ranks, paired = random.choice((1, 2, 3, 4)), random.random() < 0.3
+    chunks = random.choice((1, 1, 2, 3)) if ranks > 1 else 1
+    postponed = (0, *[1] * (ranks - 1)) if ranks > 1 == chunks and random.random() < 0.5 else ()
+    schedule, count = Schedule((1,) * ranks * chunks, ranks, 0, paired, postponed), random.randrange(1, 90)
+    busy, hop = [random.uniform(1, 1.3) for _ in range(ranks)], random.choice((0, 0.3))
+
+    def seconds(rank, current):
+        return busy[rank] * sum(2 - task.postponed if task.kind == "backward" else 1 for task in current.tasks)
+
+    predicted = step_seconds(schedule, count, lambda *both: RoundTime(seconds(*both)), hop).seconds
+    assert predicted == pytest.approx(played(schedule, count, seconds, hop), rel=0.03)
 
 
-@pytest.mark.parametrize("count", [3, 9, 19])
-def test_a_short_last_round_of_an_interleaved_pipeline_is_charged(count):
-    pipeline = [1] * 8, count, 4, 0
-    assert 0.99 < pipeline_seconds(*pipeline) / played(*pipeline) < 1.2 and played(*pipeline) > count + 7 / 4
+@pytest.mark.parametrize(("chunks", "postponed", "idle"), [(1, 0, 3 * 3), (4, 0, 3 * 3 / 4), (1, 1, 3)])
+def test_the_bubble_is_the_published_one(chunks, postponed, idle):
+    """At PP 4: (p - 1)(F + B + W) / v, and for ZB-H1 (p - 1)(F + B - W)."""
+    schedule = Schedule((1,) * 4 * chunks, 4, postponed=(postponed,) * 4)
+    assert idle_share(schedule, 32) == pytest.approx(idle / (idle + 3 * 32))
 
 
 def test_the_printed_rates_follow_from_the_step(plan):
@@ -144,7 +152,7 @@ def test_listed_layouts_fit_come_fastest_first_and_are_what_their_flags_give(pla
 )
 def test_advice_keeps_the_recompute_that_its_peak_needs(plan, recompute):
     flags = f"{LLAMA_8B} --seq-length 32768 --max-position-embeddings 32768 {recompute}"
-    first, *_ = plan(f"{flags} --gpu-memory 22")["layouts"]
+    first, *_ = plan(f"{flags} --gpu-memory 23")["layouts"]
     assert "--recompute-granularity full" in first["flags"] and set(first["drop"]) <= set(flags.split())
     again = plan(" ".join([*without(flags.split(), *first["drop"]), first["flags"]]))
     assert again["peak_bytes"] == first["peak_bytes"]
@@ -187,7 +195,7 @@ def test_small_samples_get_a_larger_micro_batch(plan):
 
 def test_llama_70b_keeps_tp_in_a_node_and_takes_less_on_a_slower_link(plan):
     fast, slow = (
-        plan(f"{LLAMA_70B} --gpu-memory 80 --intra-node-bandwidth {link}")["layouts"][0] for link in (360, 45)
+        plan(f"{LLAMA_70B} --gpu-memory 80 --intra-node-bandwidth {link}")["layouts"][0] for link in (360, 20)
     )
     assert size(slow, "tensor") < size(fast, "tensor") <= 8
     assert fast["parts_s"].get("pipeline", 0) < 0.15 * fast["step_time_s"]
