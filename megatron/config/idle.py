@@ -53,10 +53,8 @@ def _model(config: Config) -> list[Case]:
     latent, kind = model.multi_latent_attention, model.rope_kind
     return [
         (not model.group_query_attention, "no --group-query-attention", ["num_query_groups"]),
-        (not latent, "no --multi-latent-attention", _named(model, "lora_rank", "head_dim", "latent_norm", "rope_type")),
-        (latent, "--multi-latent-attention", ["kv_channels", "rotary_interleaved", "no_fused_qkv"]),
-        (not model.mtp_num_layers, "no --mtp-num-layers", ["mtp_loss_scaling_factor"]),
-        (not model.qk_layernorm, "no --qk-layernorm", ["qk_layernorm_scope", "latent_norm_epsilon"]),
+        *model.idle(),
+        (not model.qk_layernorm, "no --qk-layernorm", ["qk_layernorm_scope"]),
         (model.window is None, "no --window-size", _named(model, "window_attn", "window_ro")),
         (kind is None, "no RoPE", _named(model, "rotary", "rope")),
         (not model.scales_rope, "RoPE is not stretched", ["no_window_rope_scaling"]),
@@ -126,7 +124,6 @@ def _updates(config: Config) -> list[Case]:
         (optimizer.optimizer != "sgd", "not SGD", ["sgd_momentum"]),
         (optimizer.optimizer == "sgd", "not Adam", _named(optimizer, "adam_")),
         ("muon" not in optimizer.optimizer, "not Muon", _named(optimizer, "muon_")),
-        (config.model.multi_latent_attention, "--multi-latent-attention", ["muon_no_split_qkv"]),
         (True, "one rank orthogonalises each whole matrix", ["muon_tp_mode"]),
         (schedule.lr_decay_style != "WSD", "not WSD", _named(schedule, "lr_wsd_")),
         (constant, "a constant rate", ["min_lr", "decoupled_min_lr"]),

@@ -13,20 +13,21 @@ from domino.slices import share
 from megatron.config.layout import kv_heads_of
 from megatron.fused.reference import Heads, rotate, split_qkv
 from megatron.model.context import Context
+from megatron.model.kernel_check import ROWS, Inputs, Results
+from megatron.model.kernels import Kernels
 from megatron.model.parts import Norm, Parts
+from megatron.model.sublayer import SublayerModule
 from megatron.parallel.layers import Parameters, RowLinear
 from megatron.parallel.ulysses import Ulysses
-from megatron.spec.sublayers import AttentionSpec, HeadsSpec
+from megatron.spec.attention import AttentionSpec, HeadsSpec
 
 
-class Attending(nn.Module):
+class Attending(SublayerModule):
     """What every kind of attention does from its heads on. A subclass builds its own parts before it calls `finish`."""
-
-    norm_inputs: dict[str, tuple[int, ...]]  # the norms that a user's block may replace, and a token's shape in each
 
     def finish(self, parts: Parts, spec: HeadsSpec, heads: range) -> None:
         """`heads` are those that this rank attends with."""
-        mesh, self._parts, self._heads_spec = parts.mesh, parts, spec
+        mesh, self._heads_spec = parts.mesh, spec
         self.out = RowLinear(spec.output(), mesh, parts.dtype)
         self.sinks = Parameters(spec.sinks(), mesh, parts.dtype) if spec.softmax == "learnable" else None
         first = heads.start - share(spec.heads, mesh.tp.size, mesh.tp.rank).start
@@ -38,7 +39,7 @@ class Attending(nn.Module):
         parts, spec, sinks = self._parts, self._heads_spec, None
         if spec.softmax != "vanilla":
             sinks = q.new_zeros(q.shape[2]) if self.sinks is None else self.sinks.weight[self._own_sinks]
-        keys, values = context.earlier(spec.name, k, v)
+        keys, values = self._with_earlier(k, v, context)
         rate = parts.model.attention_dropout if context.training else 0.0
         seed = context.attention_seed(spec.name) if rate else 0
         mask, backend = context.mask(spec.window), parts.config.compute.attention_backend
@@ -46,10 +47,20 @@ class Attending(nn.Module):
         rows, length, heads, width = out.shape
         return out.reshape(rows * length, heads * width)
 
+    def _with_earlier(self, k: Tensor, v: Tensor, context: Context) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the keys and values that this slice attends to: those of the slices before it, and its own."""
+        carry = context.carry(self._heads_spec.name)
+        keys, values = carry.earlier or ([], [])
+        keys, values = [*keys, k], [*values, v]
+        if context.shared.goes_on and len(keys) > 1:  # else each sampled token would add a call of the kernel
+            keys, values = [torch.cat(keys, 1)], [torch.cat(values, 1)]
+        carry.leave((keys, values))
+        return keys, values
+
 
 class Attention(Attending):
-    def __init__(self, parts: Parts, spec: AttentionSpec) -> None:
-        super().__init__()
+    def __init__(self, parts: Parts, spec: AttentionSpec, closing_chunks: int | None = None) -> None:
+        super().__init__(parts, spec, closing_chunks)
         self._spec, mesh, per_kv, width = spec, parts.mesh, spec.per_kv, spec.width
         projections = [Parameters(each, mesh, parts.dtype) for each in spec.projections()]
         self.qkv, self._affines = nn.ModuleList(projections), [projection.affine for projection in projections]
@@ -97,7 +108,7 @@ class Attention(Attending):
         if gate is not None:
             out = out * gate.sigmoid()
             del gate
-        return (yield from self.out(Operand(out), parts.kernels.matmuls, context.residual, parts.overlap.chunks))
+        return (yield from self.out(Operand(out), parts.kernels.matmuls, context.residual, self.chunks(context)))
 
     def _norm_all_heads(self, qkv: Tensor) -> Step[Tensor]:
         """RMSNorm of a token's queries, and of its keys. TP ranks add up their sums of squares."""
@@ -130,3 +141,17 @@ class Attention(Attending):
         if self._reads is not None:
             k, v = k.index_select(2, self._reads), v.index_select(2, self._reads)
         return self.mix(q, k, v, context)
+
+    @staticmethod
+    def try_kernels(spec: AttentionSpec, kernels: Kernels, inputs: Inputs) -> Results:
+        sizes, norms = inputs.sizes, None
+        if not (own := sizes.heads(spec.heads)):
+            return
+        keys, interleaved = len(kv_heads_of(own, spec.per_kv)), bool(spec.rope and spec.rope.interleaved)
+        heads = Heads(ROWS, sizes.length, len(own), keys, spec.width, inputs.rope(spec.rope), interleaved)
+        if spec.norms and not spec.norms_all_heads:
+            norms = inputs.norm(spec.width), inputs.norm(spec.width)
+        qkv = inputs.random(sizes.tokens, (len(own) + 2 * keys) * spec.width)
+        weights = [weight for norm in norms or () for weight in norm[:2]]
+        yield "the QKV split", inputs.passes(lambda: kernels.split_qkv(qkv, heads, norms), qkv, *weights)
+        yield from inputs.merged(kernels, len(own), spec.width)

@@ -16,7 +16,6 @@ from torch import Tensor
 from megatron.batch import Batch
 from megatron.fused.expert_reference import Rule
 from megatron.model.parts import Parts
-from megatron.spec.experts import MoeSpec
 
 LOADS = 3  # where the experts' loads start in the totals, after both losses and the number of tokens
 
@@ -26,7 +25,7 @@ class Routers:
 
     def __init__(self, parts: Parts, routers: list[Any]) -> None:
         self._parts, self._moe, self._routers = parts, parts.config.moe, routers
-        self._layers = [index for index, layer in enumerate(parts.spec.layers) if isinstance(layer.mlp, MoeSpec)]
+        self._layers = [index for index, layer in enumerate(parts.spec.layers) if layer.routes]
         self.size = LOADS + len(parts.spec.layers) * (self._moe.num_experts or 0)
 
     def open(self, layers: range, batch: Batch, scale: Tensor) -> "Balance | None":

@@ -4,19 +4,15 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from domino import Step
 from domino.linear import Operand
-from megatron.model.attention import Attention
+from megatron.fused.reference import Dropout
 from megatron.model.context import Context
-from megatron.model.latent import LatentAttention
-from megatron.model.mlp import MLP
-from megatron.model.moe import MoE
 from megatron.model.parts import Norm, Parts, StreamNorm
 from megatron.model.stream import Stream
-from megatron.spec.experts import MoeSpec
-from megatron.spec.latent import LatentSpec
+from megatron.model.sublayer import SublayerModule, module_of
 from megatron.spec.sublayers import NormSpec
 
 # While a user's block is built, this is told of each `Block` in it, and of its layer's name.
@@ -24,49 +20,41 @@ ON_BUILD: ContextVar[Callable[["Block", str], None] | None] = ContextVar("on_bui
 
 
 class Block(nn.Module):
+    """A list of branches. A sublayer and its norms are attributes named after its place, and None in an empty place."""
+
     def __init__(self, parts: Parts, layer: int) -> None:
         super().__init__()
         spec = parts.spec.layers[layer]
         self._name, self._stock, self._skip_from_norm = spec.layer.name, parts.stock_blocks, spec.skip_from_norm
-        self._scale = spec.branch_scale
+        self._scale, self._places = spec.branch_scale, [branch.sublayer.place for branch in spec.branches]
+        self.attention_norm = self.attention = self.attention_post_norm = None
+        self.mlp_norm = self.mlp = self.mlp_post_norm = None
 
-        def norm(spec: NormSpec | None) -> Any:
+        def norm(spec: NormSpec | None) -> nn.Module | None:
             return (Norm if parts.stock_blocks else StreamNorm)(parts, spec) if spec else None
 
-        self.attention_norm = norm(spec.before[0])
-        self.attention: nn.Module
-        if isinstance(spec.attention, LatentSpec):
-            self.attention = LatentAttention(parts, spec.attention)
-        else:
-            self.attention = Attention(parts, spec.attention)
-        self.attention_post_norm = norm(spec.after[0])
-        self.mlp_norm = norm(spec.before[1])
-        self.mlp: nn.Module
-        if isinstance(spec.mlp, MoeSpec):
-            self.mlp = MoE(parts, spec.mlp, parts.overlap.closing_chunks(layer))
-        else:
-            self.mlp = MLP(parts, spec.mlp, parts.overlap.closing_chunks(layer))
-        self.mlp_post_norm = norm(spec.after[1])
+        for branch in spec.branches:
+            before, sublayer, after = branch
+            closing_chunks = parts.overlap.closing_chunks(layer) if branch is spec.branches[-1] else None
+            setattr(self, f"{sublayer.place}_norm", norm(before))
+            setattr(self, sublayer.place, module_of(sublayer)(parts, sublayer, closing_chunks))
+            setattr(self, f"{sublayer.place}_post_norm", norm(after))
         if on_build := ON_BUILD.get():
             on_build(self, self._name)
 
     def forward(self, x: Any, context: Context) -> Step[Any]:
         """Tensors go in and out of a user's block. Between stock blocks a `Stream` does, with its last sum open."""
-        stream = context.stream(x)
-        del x
-        yield from self._add(
-            stream, self.attention_norm, self.attention, self.attention_post_norm, "attention", context
-        )
-        yield from self._add(stream, self.mlp_norm, self.mlp, self.mlp_post_norm, "mlp", context)
-        return stream if self._stock else stream.value()
+        x = context.stream(x)
+        for place in self._places:
+            x += yield from self._branch(place, x, context)
+        return x if self._stock else x.value()
 
-    def _add(
-        self, stream: Stream, before: Any, sublayer: nn.Module, after: Any, site: str, context: Context
-    ) -> Step[None]:
-        """x += dropout(scale * after(sublayer(before(x))))"""
+    def _branch(self, place: str, stream: Stream, context: Context) -> Step[tuple[Tensor, Dropout | None]]:
+        """Returns scale * after(sublayer(before(x))), and the dropout that the sum applies to it."""
+        before, sublayer, after = (getattr(self, place + end) for end in ("_norm", "", "_post_norm"))
         if not (self._stock or before is None or context.residual.norms_first):  # backward runs it again
-            before = context.seeded(before, f"{self._name}.{site}.norm", across_tp=True)
-        normed = yield from stream.normed(before, every_token=not (isinstance(sublayer, MoE) and sublayer.folded))
+            before = context.seeded(before, f"{self._name}.{place}.norm", across_tp=True)
+        normed = yield from stream.normed(before, not isinstance(sublayer, SublayerModule) or sublayer.every_token)
         if self._skip_from_norm:
             normed = Operand(normed.value())
             stream.replace(context.residual.own(normed.tensor))
@@ -77,4 +65,4 @@ class Block(nn.Module):
             branch = yield from context.residual.apply(after, branch)
         if self._scale != 1:
             branch = branch * self._scale
-        stream.add(branch, context.dropout_at(f"{self._name}.{site}.hidden"))
+        return branch, context.dropout_at(f"{self._name}.{place}.hidden")

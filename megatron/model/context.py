@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,12 +35,21 @@ class Shared:
     counters: Counters | None = None  # they seed PyTorch's generators; a CUDA graph has none
     draws: Draws = field(default_factory=Draws)  # of attention dropout
     auxiliary: dict[str, Any] = field(default_factory=dict)  # what each auxiliary loss keeps of it, by name
-    keys_values: dict[tuple[str, int], tuple[list[Tensor], list[Tensor]]] = field(default_factory=dict)
+    carried: dict[tuple[str, int], Any] = field(default_factory=dict)  # what sequence slices leave for the next
+    goes_on: bool = False  # more tokens will follow, as in sampling, so the last slice too leaves what they need
     meetings: dict[int, Meeting[Any, Any]] = field(default_factory=dict)
 
     @property
     def training(self) -> bool:
         return self.seed is not None
+
+
+class Carry(NamedTuple):
+    """How a sublayer passes something on along the sequence, such as its keys and values. Gradients go back."""
+
+    earlier: Any  # what the slice before has left, or None at the sequence's start
+    wanted: bool  # whether a slice follows
+    leave: Callable[[Any], None]
 
 
 class Context:
@@ -75,18 +84,15 @@ class Context:
             self._masks[window] = AttentionMask(self.slice, device, window, batch.first_keys, batch.limits)
         return self._masks[window]
 
-    def earlier(self, layer: str, k: Tensor, v: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The keys and values that this slice attends to: those of earlier slices of the sequence, and its own."""
-        if self.slice.shape[1] == self.shared.batch.tokens.shape[1]:
-            return [k], [v]
-        self._visits[layer] += 1
-        visit = layer, self._visits[layer]
-        keys, values = self.shared.keys_values.pop(visit, ([], []))
-        assert len(keys) == self.slice.index, "slices reach a layer in order"
-        keys, values = [*keys, k], [*values, v]
-        if len(keys) < self.slice.count:
-            self.shared.keys_values[visit] = keys, values
-        return keys, values
+    def carry(self, sublayer: str) -> Carry:
+        """Links this slice with those before and after it. No other slice may have a turn before the link is left."""
+        shared, positions = self.shared, self.slice.positions
+        self._visits[sublayer] += 1
+        visit = sublayer, self._visits[sublayer]
+        earlier = shared.carried.pop(visit) if positions.start else None
+        if shared.goes_on or positions.stop < shared.batch.tokens.shape[1]:
+            return Carry(earlier, True, partial(shared.carried.__setitem__, visit))
+        return Carry(earlier, False, lambda value: None)
 
     def stream(self, x: Tensor | Stream) -> Stream:
         return x if isinstance(x, Stream) else Stream(x, self._parts, self.residual)

@@ -31,7 +31,6 @@ from megatron.model.stream import Stream, newest, value
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shards import Records, Shard, declared, ordinary, untrained
 from megatron.parallel.store import WeightPrefetch
-from megatron.spec.experts import MoeSpec
 from megatron.spec.model import ModelSpec, PredictionSpec
 from megatron.spec.schedule import recompute_groups
 from megatron.spec.weights import Layer, Stack, Weight, stacked_shape
@@ -77,7 +76,7 @@ class GPT(nn.Module):
         self.places = {"embedding": parts.spec.embedding.words.layer, "head": Layer(len(parts.spec.layers), "head")}
         self.places |= {layer.layer.name: layer.layer for layer in parts.spec.layers}
         self.auxiliary: dict[str, Auxiliary] = {}
-        if any(isinstance(layer.mlp, MoeSpec) for layer in parts.spec.layers):
+        if any(layer.routes for layer in parts.spec.layers):
             self.auxiliary["routers"] = Routers(parts, [each for each in self.modules() if isinstance(each, Router)])
         if parts.model.mtp_num_layers:
             self.auxiliary["predictions"] = Predictions(parts)

@@ -18,16 +18,17 @@ import domino
 from domino.fp8 import E4M3, E5M2, Fp8Matmuls, Quantised
 from domino.slices import share
 from megatron.config import Config
-from megatron.config.layout import Layout, kv_heads_of
+from megatron.config.layout import Layout
 from megatron.fused.expert_reference import Order, Rule, count
 from megatron.fused.grouped_linear import Grouped, GroupedFp8
-from megatron.fused.reference import AdamSettings, Dropout, Heads, NormWeights, Span
+from megatron.fused.reference import AdamSettings, Dropout, NormWeights, Span
 from megatron.model.rope import Rope
+from megatron.model.sublayer import module_of
 from megatron.spec.experts import MoeSpec
-from megatron.spec.latent import LatentSpec
+from megatron.spec.mlp import MlpSpec
 from megatron.spec.model import spec_of
+from megatron.spec.rope import RopeSpec
 from megatron.spec.schedule import Overlap
-from megatron.spec.sublayers import AttentionSpec, MlpSpec
 from megatron.spec.weights import Position, Stack, stacked_shape
 
 if TYPE_CHECKING:
@@ -82,24 +83,23 @@ class Sizes:
         self.length = BRIEF_LENGTH if brief else LENGTH + len(first_slice.positions) % 16
         self.tokens = ROWS * self.length
 
-        self.attentions = list(dict.fromkeys(layer.attention for layer in self.spec.layers))
-        mlps = list(dict.fromkeys(layer.mlp for layer in self.spec.layers))
-        self.mixtures = [each for each in mlps if isinstance(each, MoeSpec)]
-        self.mlps = [each for each in mlps if isinstance(each, MlpSpec)]
+        self.mixtures = [each for each in self.spec.sublayers if isinstance(each, MoeSpec)]
+        self.mlps = [each for each in self.spec.sublayers if isinstance(each, MlpSpec)]
         self.mlps += [each.shared for each in self.mixtures if each.shared]
 
     def shape(self, stack: Stack) -> tuple[int, int]:
         return stacked_shape(self.position.place(stack))
 
-    def heads(self, spec: AttentionSpec | LatentSpec) -> range:
-        """Returns the query heads that this rank attends with."""
-        projected = share(spec.heads, self.position.tp, self.position.tp_rank)
+    def heads(self, count: int) -> range:
+        """Returns the heads, of `count`, with which this rank mixes tokens."""
+        projected = share(count, self.position.tp, self.position.tp_rank)
         own = share(len(projected), self.layout.cp, self._cp_rank)
         return projected[own.start : own.stop]
 
     def matrices(self) -> list[tuple[int, int]]:
         """Returns each shape that a matrix of the layers has, apart from the experts'."""
-        stacks = [stack for each in (*self.attentions, *self.mlps) for stack in each.parameters() if stack]
+        dense = [*(each for each in self.spec.sublayers if not each.routes), *self.mlps]
+        stacks = [stack for each in dense for stack in each.parameters() if stack]
         return sorted(
             {self.shape(stack) for stack in stacks if stack[0].role == "matrix" and self.position.place(stack)}
         )
@@ -109,21 +109,20 @@ class Inputs:
     """Random tensors of type `dtype`, whose values `rounded` holds exactly."""
 
     def __init__(self, sizes: Sizes, device: torch.device, rounded: torch.dtype, dtype: torch.dtype) -> None:
-        self._sizes, self._config, self._model, self._device = sizes, sizes.config, sizes.config.model, device
+        self.sizes, self._config, self._model, self._device = sizes, sizes.config, sizes.config.model, device
         self._rounded, self._dtype = rounded, dtype
         narrow_grads = self._config.compute.main_grads_dtype == "bf16" and rounded == torch.bfloat16
         self._grad_dtype = dtype if narrow_grads else torch.float32
         self._generator = torch.Generator().manual_seed(0)
 
     def results(self, kernels: Kernels) -> Results:
-        sizes = self._sizes
+        sizes = self.sizes
         yield from self._stream(kernels)
         for mlp in sizes.mlps:
             hidden = self._widened(mlp, sizes.tokens, sizes.shape(mlp.up().weights)[0])
-            yield "the activation", self._passes(partial(self._activation(kernels, mlp), hidden), hidden)
-        for attention in sizes.attentions:
-            if sizes.heads(attention):
-                yield from self._attention(kernels, attention)
+            yield "the activation", self.passes(partial(self._activation(kernels, mlp), hidden), hidden)
+        for sublayer in sizes.spec.sublayers:
+            yield from module_of(sublayer).try_kernels(sublayer, kernels, self)
         yield "the loss", self._loss(kernels)
         for mixture in sizes.mixtures:
             yield from self._experts(kernels, mixture)
@@ -136,7 +135,7 @@ class Inputs:
                 yield from self._quantised(kernels, rows, columns)
                 yield "FP8 matmuls", [self._fp8_weight_grad(kernels, rows, columns)]
 
-    def _random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         size = math.prod(shape)
         values = torch.randn(min(size, DRAWN), generator=self._generator).to(self._rounded)
         values = values.to(self._device, dtype or self._dtype)
@@ -144,38 +143,38 @@ class Inputs:
             values = values.repeat(-(-size // DRAWN))[:size]
         return values.view(shape)
 
-    def _norm(self, width: int) -> NormWeights:
-        bias = self._random(width) if self._model.normalization == "LayerNorm" else None
-        return NormWeights(self._random(width), bias, self._model.norm_epsilon, self._model.apply_layernorm_1p)
+    def norm(self, width: int) -> NormWeights:
+        bias = self.random(width) if self._model.normalization == "LayerNorm" else None
+        return NormWeights(self.random(width), bias, self._model.norm_epsilon, self._model.apply_layernorm_1p)
 
-    def _passes(self, work: Callable[[], Tensor | Sequence[Tensor]], *inputs: Tensor | None) -> list[Tensor]:
+    def passes(self, work: Callable[[], Tensor | Sequence[Tensor]], *inputs: Tensor | None) -> list[Tensor]:
         leaves = [each.requires_grad_() for each in inputs if each is not None]
         with torch.enable_grad():
             result = work()
         outs = [result] if isinstance(result, Tensor) else result
-        grads = torch.autograd.grad(outs, leaves, [self._random(*out.shape, dtype=out.dtype) for out in outs])
+        grads = torch.autograd.grad(outs, leaves, [self.random(*out.shape, dtype=out.dtype) for out in outs])
         return [*(out.detach() for out in outs), *grads]
 
     def _stream(self, kernels: Kernels) -> Results:
-        model, tokens = self._model, self._sizes.tokens
+        model, tokens = self._model, self.sizes.tokens
         stream = torch.float32 if self._config.compute.fp32_residual_connection else None
-        x, branch = self._random(tokens, model.hidden_size, dtype=stream), self._random(tokens, model.hidden_size)
+        x, branch = self.random(tokens, model.hidden_size, dtype=stream), self.random(tokens, model.hidden_size)
         seed = torch.tensor(0x1234567890ABCDEF, device=self._device)
         dropout = Dropout(model.hidden_dropout, seed, 0x7EDCBA0987654321) if model.hidden_dropout else None
-        norm = self._norm(model.hidden_size)
+        norm = self.norm(model.hidden_size)
 
         # Backward has another build for a branch that an all-reduce gave. This group's all-reduce sends nothing.
         group = domino.Group(None)
         if self._config.parallel.activation_sharding == "none":
-            group.size = self._sizes.layout.tp
+            group.size = self.sizes.layout.tp
 
         def add_norm() -> tuple[Tensor, Tensor]:
             return kernels.add_norm(x, domino.run([domino.all_reduce(branch, group)])[0], dropout, norm)
 
-        yield "norms", self._passes(lambda: kernels.norm(x, norm), x, *norm[:2])
-        yield "residual sums", self._passes(lambda: kernels.add(x, branch, dropout), x, branch)
-        yield "sums with norms", self._passes(add_norm, x, branch, *norm[:2])
-        yield "sums with norms", self._passes(lambda: add_norm()[1], x, branch, *norm[:2])  # the last sum is unused
+        yield "norms", self.passes(lambda: kernels.norm(x, norm), x, *norm[:2])
+        yield "residual sums", self.passes(lambda: kernels.add(x, branch, dropout), x, branch)
+        yield "sums with norms", self.passes(add_norm, x, branch, *norm[:2])
+        yield "sums with norms", self.passes(lambda: add_norm()[1], x, branch, *norm[:2])  # the last sum is unused
 
     def _activation(self, kernels: Kernels, mlp: MlpSpec) -> Callable[..., Tensor]:
         glu: dict[str, Any] = {"limit": mlp.limit, "offset": mlp.offset} if mlp.limit or mlp.offset else {}
@@ -183,53 +182,34 @@ class Inputs:
 
     def _widened(self, mlp: MlpSpec, rows: int, width: int) -> Tensor:
         """Returns an activation's input, which reaches any limit. A power of 2 scales it without rounding."""
-        return self._random(rows, width) * 2.0 ** round(math.log2(mlp.limit or 1))
+        return self.random(rows, width) * 2.0 ** round(math.log2(mlp.limit or 1))
 
-    def _attention(self, kernels: Kernels, spec: AttentionSpec | LatentSpec) -> Results:
-        length, tokens, own, rope = self._sizes.length, self._sizes.tokens, self._sizes.heads(spec), None
-        if spec.rope:
-            cos, sin = Rope(spec.rope, 2 * length, self._device, self._rounded).at(range(length, 2 * length))
-            rope = cos.to(self._dtype), sin.to(self._dtype)
-        if isinstance(spec, LatentSpec):
-            q, kv = (self._random(tokens, len(own), width) for width in (spec.width, spec.expanded))
-            key, heads = (
-                self._random(tokens, 1, spec.rotated),
-                Heads(ROWS, length, len(own), len(own), spec.width, rope, True),
-            )
-            join = partial(kernels.join_latent, q, kv)
-            yield "the QKV split", self._passes(lambda: join(key.expand(-1, len(own), -1), heads), q, kv, key)
-            for size in (each.size for each in spec.norms if each):
-                x, norm = self._random(tokens, size), self._norm(size)
-                yield "norms", self._passes(partial(kernels.norm, x, norm), x, *norm[:2])
-        else:
-            keys, interleaved = len(kv_heads_of(own, spec.per_kv)), bool(spec.rope and spec.rope.interleaved)
-            heads = Heads(ROWS, length, len(own), keys, spec.width, rope, interleaved)
-            norms = (
-                (self._norm(spec.width), self._norm(spec.width)) if spec.norms and not spec.norms_all_heads else None
-            )
-            qkv, weights = (
-                self._random(tokens, (len(own) + 2 * keys) * spec.width),
-                [w for n in norms or () for w in n[:2]],
-            )
-            yield "the QKV split", self._passes(lambda: kernels.split_qkv(qkv, heads, norms), qkv, *weights)
-        outs = [self._random(ROWS, length, len(own), spec.width) for _ in range(2)]
-        lses = [self._random(ROWS, len(own), length, dtype=torch.float32) for _ in range(2)]
+    def rope(self, spec: RopeSpec | None) -> tuple[Tensor, Tensor] | None:
+        if spec is None:
+            return None
+        length = self.sizes.length
+        cos, sin = Rope(spec, 2 * length, self._device, self._rounded).at(range(length, 2 * length))
+        return cos.to(self._dtype), sin.to(self._dtype)
+
+    def merged(self, kernels: Kernels, heads: int, width: int) -> Results:
+        outs = [self.random(ROWS, self.sizes.length, heads, width) for _ in range(2)]
+        lses = [self.random(ROWS, heads, self.sizes.length, dtype=torch.float32) for _ in range(2)]
         yield "attention's merge", kernels.merge(outs[0], lses[0], outs[1], lses[1], self._dtype)
 
     def _loss(self, kernels: Kernels) -> list[Tensor]:
-        sizes, elsewhere = self._sizes, None
-        logits = self._random(sizes.tokens, sizes.shape((sizes.spec.head.words,))[0])
+        sizes, elsewhere = self.sizes, None
+        logits = self.random(sizes.tokens, sizes.shape((sizes.spec.head.words,))[0])
         labels = torch.randint(logits.shape[1], (sizes.tokens,), generator=self._generator).to(self._device)
         if sizes.layout.tp > 1:
             elsewhere = (torch.arange(sizes.tokens, device=self._device) % 2 == 0).unsqueeze(1)
-        return self._passes(lambda: kernels.summarise(logits * 1, labels, elsewhere), logits)
+        return self.passes(lambda: kernels.summarise(logits * 1, labels, elsewhere), logits)
 
     def _experts(self, kernels: Kernels, spec: MoeSpec) -> Results:
         """Gives two of this rank's experts more rows than a tile has. Logits are fp32, so that no two are equal."""
-        sizes, ours, device, mlp = self._sizes, kernels.experts, self._device, spec.experts
+        sizes, ours, device, mlp = self.sizes, kernels.experts, self._device, spec.experts
         logits, bias = (torch.randn(ROUTED, spec.count, generator=self._generator).to(device) for _ in range(2))
         route = partial(ours.route, logits, bias[0] / 8 if spec.expert_bias else None, Rule.of(self._config.moe))
-        yield "the router", [*route()[::2], *self._passes(lambda: route()[1:2], logits)]
+        yield "the router", [*route()[::2], *self.passes(lambda: route()[1:2], logits)]
 
         own, tokens = share(spec.count, sizes.position.ep, sizes.position.ep_rank), 16 * -(-18 // spec.topk)
         if not own:
@@ -243,17 +223,17 @@ class Inputs:
         order = ours.sort(choices, own.start, counts, choices.numel(), multiple)
         yield "the sort by expert", order
         one_by_one = Order(order.sources, order.places.view(-1, 1), order.ends)
-        x, weights = self._random(tokens, mlp.hidden), self._random(choices.numel(), 1, dtype=torch.float32)
+        x, weights = self.random(tokens, mlp.hidden), self.random(choices.numel(), 1, dtype=torch.float32)
         for values, moves in ((x, order), (weights, one_by_one)):
             yield "the experts' gather and sum", [rows := ours.gather(values, moves), ours.combine(rows, moves)]
 
         up, down = (sizes.shape(each.weights) for each in (mlp.up(), mlp.down()))
         wide, factors = (
             self._widened(mlp, sizes.tokens, up[0] // len(own)),
-            self._random(sizes.tokens, 1, dtype=torch.float32),
+            self.random(sizes.tokens, 1, dtype=torch.float32),
         )
         weighted = partial(kernels.weighted, self._activation(kernels, mlp), wide, factors)
-        yield "the experts' activation", self._passes(weighted, wide, factors)
+        yield "the experts' activation", self.passes(weighted, wide, factors)
         yield from self._grouped(kernels, order, up, bias=mlp.bias)
         yield from self._grouped(kernels, order, down, bias=False)
 
@@ -263,15 +243,15 @@ class Inputs:
         if format:
             matmuls = GroupedFp8(order.ends, kernels.experts, Fp8Matmuls(format))
             yield from self._quantised(kernels, outputs, shape[1])
-        weight, into = self._random(*shape), self._random(*shape, dtype=self._grad_dtype)
+        weight, into = self.random(*shape), self.random(*shape, dtype=self._grad_dtype)
         x, grad = (
-            matmuls.prepare_input(self._random(rows, shape[1]), True)[0],
-            matmuls.prepare_grad(self._random(rows, outputs)),
+            matmuls.prepare_input(self.random(rows, shape[1]), True)[0],
+            matmuls.prepare_grad(self.random(rows, outputs)),
         )
         matmuls.add_weight_grad(into, grad, x)
-        out = matmuls.forward(x, weight, self._random(shape[0]) if bias else None)
+        out = matmuls.forward(x, weight, self.random(shape[0]) if bias else None)
         yield "grouped FP8 matmuls" if format else "grouped matmuls", [out, matmuls.input_grad(grad, weight), into]
-        if not format and self._sizes.layout.size(self._sizes.layout.dispatch_axes) > 1:
+        if not format and self.sizes.layout.size(self.sizes.layout.dispatch_axes) > 1:
             chunk, grad = Grouped(order.ends, kernels.experts, slice(outputs // 4)), grad[:, : outputs // 4]
             chunk.add_weight_grad(into, grad, x)
             yield "a chunk of grouped matmuls", [chunk.forward(x, weight, None), chunk.input_grad(grad, weight), into]
@@ -281,7 +261,7 @@ class Inputs:
         parallel, sides = self._config.parallel, [(True, True)]
         if parallel.zero_stage == 3 or parallel.recompute_granularity or parallel.activation_sharding != "none":
             sides += [(True, False), (False, True)]  # what backward does not find stored, it quantises again
-        x, grad = self._random(self._sizes.tokens, inputs), self._random(self._sizes.tokens, outputs)
+        x, grad = self.random(self.sizes.tokens, inputs), self.random(self.sizes.tokens, outputs)
         for each in sides:
             yield "FP8", kernels.quantise(x, Quantised.empty(x, E4M3, *each))[:3]
         yield "FP8", kernels.quantise(grad, Quantised.empty(grad, self._fp8_grad_format))[:3]
@@ -292,14 +272,14 @@ class Inputs:
 
     def _fp8_weight_grad(self, kernels: Kernels, outputs: int, inputs: int) -> Tensor:
         matmuls = Fp8Matmuls(self._config.compute.fp8_format or "e4m3", add_product=kernels.add_fp8_product)
-        into, tokens = self._random(outputs, inputs, dtype=self._grad_dtype), self._sizes.tokens
-        matmuls.add_weight_grad(into, self._random(tokens, outputs), self._random(tokens, inputs))
+        into, tokens = self.random(outputs, inputs, dtype=self._grad_dtype), self.sizes.tokens
+        matmuls.add_weight_grad(into, self.random(tokens, outputs), self.random(tokens, inputs))
         return into
 
     def _adam(self, kernels: Kernels, *, with_copy: bool) -> list[Tensor]:
         """Uses settings large enough that a misread one shows. The second update is skipped."""
-        master, first, second = (self._random(3008, dtype=torch.float32) for _ in range(3))
-        grad = self._random(3008, dtype=self._grad_dtype)
+        master, first, second = (self.random(3008, dtype=torch.float32) for _ in range(3))
+        grad = self.random(3008, dtype=self._grad_dtype)
         copy = torch.zeros_like(master, dtype=self._dtype) if with_copy else None
         span = Span(master, grad, (first, second.abs_()), copy)
         for skip in (0.0, 1.0):

@@ -19,6 +19,7 @@ from megatron.fused import expert_reference, reference
 from megatron.fused.expert_reference import ExpertKernels
 from megatron.fused.reference import Dropout, Heads, NormWeights
 from megatron.model import kernel_check, vendors
+from megatron.spec.model import spec_of
 
 PYTORCH = vendors.Vendor(PLAIN, reference.layer_norm, reference.rms_norm, reference.adam_kernel)
 
@@ -202,8 +203,9 @@ def _fp8_capacity(config: Config) -> int | None:
     """Under ZeRO 3, only two layers' worth of FP8 weights are kept, since slices run close together."""
     if config.parallel.zero_stage < 3:
         return None
-    more = config.model.multi_latent_attention + config.model.attention_output_gate
-    return 2 * (4 + more + 2 * config.parallel.weight_split_count + 2 * bool(config.moe.num_experts))
+    layers = dict.fromkeys(spec_of(config).kinds)
+    matrices = max(sum(stack[0].role == "matrix" for stack in layer.parameters() if stack) for layer in layers)
+    return 2 * (matrices + 2 * config.parallel.weight_split_count)
 
 
 def _attention_notice(config: Config, device: torch.device) -> str:

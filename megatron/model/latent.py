@@ -1,5 +1,7 @@
 """Latent attention. Every TP rank computes the narrow latents, and expands them into its own heads."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,8 @@ from domino.slices import share
 from megatron.fused.reference import Heads
 from megatron.model.attention import Attending
 from megatron.model.context import Context
+from megatron.model.kernel_check import ROWS, Inputs, Results
+from megatron.model.kernels import Kernels
 from megatron.model.parts import Norm, Parts
 from megatron.parallel.layers import Parameters
 from megatron.parallel.ulysses import Ulysses
@@ -16,8 +20,8 @@ from megatron.spec.latent import LatentSpec
 
 
 class LatentAttention(Attending):
-    def __init__(self, parts: Parts, spec: LatentSpec) -> None:
-        super().__init__()
+    def __init__(self, parts: Parts, spec: LatentSpec, closing_chunks: int | None = None) -> None:
+        super().__init__(parts, spec, closing_chunks)
         self._spec, mesh = spec, parts.mesh
         self.down = Parameters(spec.down(), mesh, parts.dtype)
         self.q_norm, self.kv_norm = (Norm(parts, norm) if norm else None for norm in spec.norms)
@@ -44,7 +48,7 @@ class LatentAttention(Attending):
             pieces = (yield from arriving).split_with_sizes([spec.width, spec.expanded, spec.rotated], 2)
             out = yield from self._ulysses.to_tokens(self._attend(pieces, context), context.token_counts)
         del pieces
-        return (yield from self.out(Operand(out), parts.kernels.matmuls, context.residual, parts.overlap.chunks))
+        return (yield from self.out(Operand(out), parts.kernels.matmuls, context.residual, self.chunks(context)))
 
     def _expand(self, x: Operand) -> tuple[Tensor, ...]:
         """[tokens, heads, width] each: queries, keys without RoPE beside values, and the part that keys share."""
@@ -64,3 +68,18 @@ class LatentAttention(Attending):
         layout = Heads(*context.slice.shape, q.shape[1], q.shape[1], self._spec.width, context.rope(self._rope), True)
         q, k, v = self._parts.kernels.join_latent(q, kv, key, layout)
         return self.mix(q, k, v, context)
+
+    @staticmethod
+    def try_kernels(spec: LatentSpec, kernels: Kernels, inputs: Inputs) -> Results:
+        tokens = inputs.sizes.tokens
+        if not (count := len(inputs.sizes.heads(spec.heads))):
+            return
+        q, kv = (inputs.random(tokens, count, width) for width in (spec.width, spec.expanded))
+        key = inputs.random(tokens, 1, spec.rotated)
+        heads = Heads(ROWS, inputs.sizes.length, count, count, spec.width, inputs.rope(spec.rope), True)
+        join = partial(kernels.join_latent, q, kv)
+        yield "the QKV split", inputs.passes(lambda: join(key.expand(-1, count, -1), heads), q, kv, key)
+        for size in (each.size for each in spec.norms if each):
+            x, norm = inputs.random(tokens, size), inputs.norm(size)
+            yield "norms", inputs.passes(partial(kernels.norm, x, norm), x, *norm[:2])
+        yield from inputs.merged(kernels, count, spec.width)

@@ -2,20 +2,20 @@
 
 from functools import partial
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from domino import Step
 from domino.linear import Matmuls, Operand, linears
 from megatron.model.context import Context
 from megatron.model.parts import Parts
+from megatron.model.sublayer import SublayerModule
 from megatron.parallel.layers import Parameters, RowLinear
-from megatron.spec.sublayers import MlpSpec
+from megatron.spec.mlp import MlpSpec
 
 
-class MLP(nn.Module):
-    def __init__(self, parts: Parts, spec: MlpSpec, closing_chunks: int = 1) -> None:
-        super().__init__()
-        self._parts, self._closing_chunks = parts, closing_chunks
+class MLP(SublayerModule):
+    def __init__(self, parts: Parts, spec: MlpSpec, closing_chunks: int | None = None) -> None:
+        super().__init__(parts, spec, closing_chunks)
         self._activation = parts.kernels.activation(spec.activation)
         if spec.limit or spec.offset:
             self._activation = partial(self._activation, limit=spec.limit, offset=spec.offset)
@@ -30,8 +30,7 @@ class MLP(nn.Module):
         del x
         if parts.overlap.pauses_between_matmuls:
             yield
-        chunks = self._closing_chunks if context.slice.closes else parts.overlap.chunks
-        return (yield from self.down(hidden, parts.kernels.matmuls, context.residual, chunks))
+        return (yield from self.down(hidden, parts.kernels.matmuls, context.residual, self.chunks(context)))
 
     def widen(self, x: Operand, matmuls: Matmuls) -> Operand:
         parts = self._parts

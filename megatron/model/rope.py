@@ -7,7 +7,7 @@ from torch import Tensor
 
 from domino import Slice
 from megatron.batch import Batch
-from megatron.spec.sublayers import LongRope, RopeSpec, Yarn
+from megatron.spec.rope import LongRope, RopeSpec, Yarn
 
 
 class Rope:

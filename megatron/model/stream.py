@@ -19,9 +19,10 @@ class Stream:
         self._branch: Tensor | None = None
         self._dropout: Dropout | None = None
 
-    def add(self, branch: Tensor, dropout: Dropout | None) -> None:
+    def __iadd__(self, branch: tuple[Tensor, Dropout | None]) -> "Stream":
         assert self._branch is None
-        self._branch, self._dropout = branch, dropout
+        self._branch, self._dropout = branch
+        return self
 
     def replace(self, x: Tensor) -> None:
         self._x = x.to(self._x.dtype)

@@ -1,13 +1,16 @@
-"""A mixture of experts: its router, its experts and its shared one. It answers the questions of sublayers.py."""
+"""A mixture of experts: its router, its experts and its shared one."""
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from domino.slices import cut
+from domino.slices import cut, share
 from megatron.spec.load import Load
-from megatron.spec.sublayers import MlpSpec, Part
+from megatron.spec.mlp import MlpSpec
+from megatron.spec.mlp import describe as describe_mlp
+from megatron.spec.sublayers import Site, Sublayer
 from megatron.spec.weights import Stack, Weight
+from megatron.spec.work import EXPERT_OPERATORS, ROUTER, SORTING, STALLED_OPERATORS, Work
 
 LEAST_MARGIN = 1 / 32  # of the experts' buffers inside CUDA graphs, over the largest count that has been seen
 
@@ -18,7 +21,7 @@ def with_margin(count: float, margin: float = LEAST_MARGIN) -> int:
 
 
 @dataclass(frozen=True)
-class MoeSpec(Part):
+class MoeSpec(Sublayer):
     experts: MlpSpec
     shared: MlpSpec | None
     count: int
@@ -27,7 +30,14 @@ class MoeSpec(Part):
     router_bias: bool
     gates_shared: bool
 
+    module = "megatron.model.moe:MoE"
+    place = "mlp"
+    routes = True
     keeps_input = True  # the router and the experts read the whole normed input, which is therefore stored
+
+    @property
+    def inner_width(self) -> int:
+        return self.experts.width
 
     def router(self) -> Weight:
         shape, std = (self.count, self.experts.hidden), self.experts.stds[0]
@@ -74,6 +84,40 @@ class MoeSpec(Part):
         missed = sum(count * math.comb(self.count - own, self.topk) for own, count in held.items())
         visited = ranks - missed / math.comb(self.count, self.topk)
         return Counter(EP=round(2 * visited * routed * copies * self.experts.hidden))
+
+    def add_work(self, work: Work) -> None:
+        """The experts are taken to be evenly loaded."""
+        load, layout, mlp = work.load, work.load.layout, self.experts
+        tokens, senders, fp8 = (
+            self.tokens(load),
+            layout.size(layout.dispatch_axes),
+            bool(load.config.compute.fp8_format),
+        )
+        held, width = len(share(self.count, layout.ep, 0)), len(share(mlp.width, layout.etp, 0))
+        for rows, columns in (((1 + mlp.gated) * width, mlp.hidden), (mlp.hidden, width)):
+            work.multiply(held * rows, columns, tokens * senders * self.topk / self.count, fp8=fp8, stacked=held)
+            if not load.fused:
+                # A matmul then takes one expert at a time. A GPU has a grouped one for all but the weights' gradients.
+                work.operators += EXPERT_OPERATORS * (1 if load.gpu else 3) * held * load.slices
+        work.run(ROUTER, self.count * tokens * load.wide_element)
+        work.run(SORTING, tokens * senders / layout.ep * self.topk * mlp.hidden * load.element, times=2)
+        if senders > 1:
+            work.run(SORTING, self.sent(load)["EP"] / 2 * load.column, times=2)
+        if not load.fused or (senders > 1 and load.slices == 1):
+            work.stalled = STALLED_OPERATORS * load.slices
+        mlp.add_work(work, self.topk)
+        if self.shared:
+            self.shared.add_work(work)
+
+
+def describe(site: Site) -> MoeSpec:
+    moe, name, mlp, shared = site.moe, site.name("moe"), describe_mlp(site), None
+    assert moe.num_experts
+    experts = replace(mlp, name=f"{name}.experts", width=moe.moe_ffn_hidden_size or mlp.width, experts=moe.num_experts)
+    if width := moe.moe_shared_expert_intermediate_size:
+        shared = replace(mlp, name=f"{name}.shared", width=width, shared_expert=True)
+    routing = moe.num_experts, moe.moe_router_topk, moe.moe_router_enable_expert_bias, moe.moe_router_bias
+    return MoeSpec(name, site.layer, experts, shared, *routing, moe.moe_shared_expert_gate and shared is not None)
 
 
 def _routing(load: Load) -> tuple[float, int]:

@@ -1,13 +1,14 @@
-"""Latent attention. It answers the questions of sublayers.py.
+"""Latent attention.
 
 Every TP rank holds the matrices into the latents whole, and its heads' rows of those out of them.
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from megatron.spec.attention import HeadsSpec, heads_at
 from megatron.spec.load import Load
-from megatron.spec.sublayers import AffineSpec, HeadsSpec, NormSpec
+from megatron.spec.sublayers import AffineSpec, NormSpec, Site
 from megatron.spec.weights import Cut, Weight
 
 
@@ -16,6 +17,8 @@ class LatentSpec(HeadsSpec):
     ranks: tuple[int, int]  # of the queries' latent, or 0, and of the keys' and values'
     rotated: int  # the last entries of a query or key. The key's are the same for all heads.
     norms: tuple[NormSpec | None, NormSpec | None]  # of the latents
+
+    module = "megatron.model.latent:LatentAttention"
 
     @property
     def expanded(self) -> int:
@@ -62,3 +65,19 @@ class LatentSpec(HeadsSpec):
 
     def sent(self, load: Load) -> Counter[str]:
         return Counter(CP=load.part(self.heads) * 2 * (self.width + self.value_width))
+
+
+def describe(site: Site) -> LatentSpec:
+    model, common = site.model, heads_at(site)
+    if common.rope:
+        common = replace(common, rope=common.rope._replace(interleaved=True))
+
+    def norm(stem: str, rank: int) -> NormSpec | None:
+        if not (rank and model.qk_layernorm):
+            return None
+        epsilon = model.latent_norm_epsilon or model.norm_epsilon
+        return site.norm(f"{common.name}.{stem}_norm", rank, zero_class="attention", epsilon=epsilon)
+
+    ranks = model.q_lora_rank or 0, model.kv_lora_rank
+    norms = norm("q", ranks[0]), norm("kv", ranks[1])
+    return LatentSpec(**vars(common), ranks=ranks, rotated=model.rotated_width, norms=norms)

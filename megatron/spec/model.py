@@ -9,16 +9,15 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from importlib import import_module
+from typing import NamedTuple
 
 from megatron.config import Config
 from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.parallel import SOFTMAX_BLOCK
-from megatron.spec.experts import MoeSpec
-from megatron.spec.latent import LatentSpec
 from megatron.spec.load import Load
-from megatron.spec.sublayers import AttentionSpec, LongRope, MlpSpec, NormSpec, RopeSpec, Yarn
+from megatron.spec.sublayers import NormSpec, Site, Sublayer
 from megatron.spec.weights import Cut, Layer, Stack, Weight
 
 
@@ -37,7 +36,7 @@ class Branch(NamedTuple):
     """x + dropout(after(sublayer(before(x))))"""
 
     before: NormSpec | None
-    sublayer: AttentionSpec | LatentSpec | MlpSpec | MoeSpec
+    sublayer: Sublayer
     after: NormSpec | None
 
     def parameters(self) -> list[Stack]:
@@ -48,7 +47,7 @@ class Branch(NamedTuple):
         if self.after:  # its input; whole, unless the stream is cut by tokens
             share = load.stream_share if load.sharding == "sequence" else 1
             stored += share * (self.after.size * load.column + self.after.stored(load, self.after.size))
-        if self._folds(load) and load.sharding == "sequence":  # nothing is gathered
+        if self.sublayer.folds(load.layout) and load.sharding == "sequence":  # nothing is gathered
             stored -= load.config.model.hidden_size * load.column * (1 - load.stream_share)
         if self.before:
             return stored + _normed_input(self.before, load, load.operand_column, kept)
@@ -57,29 +56,23 @@ class Branch(NamedTuple):
     def sent(self, load: Load, backward: bool) -> Counter[str]:
         input_again = backward and load.gathers_again and not self.sublayer.keeps_input
         whole_rows = self.after is not None and load.sharding == "hidden"
-        stream = {"sequence": 0, "none": 1, "hidden": 2}[load.sharding] if self._folds(load) else 2
+        stream = {"sequence": 0, "none": 1, "hidden": 2}[load.sharding] if self.sublayer.folds(load.layout) else 2
         return self.sublayer.sent(load) + Counter(
             TP=(stream + input_again + whole_rows) * load.config.model.hidden_size
         )
-
-    def _folds(self, load: Load) -> bool:
-        return load.layout.folded and isinstance(self.sublayer, MoeSpec)
 
 
 @dataclass(frozen=True, eq=False)
 class LayerSpec:
     layer: Layer
-    attention: AttentionSpec | LatentSpec
-    mlp: MlpSpec | MoeSpec
-    before: tuple[NormSpec | None, ...]  # the norm before each
-    after: tuple[NormSpec | None, ...]
+    branches: tuple[Branch, ...]  # in order, and each in a place of its own
     skip_from_norm: bool
     branch_scale: float
     own: tuple[Stack, ...] | None = None  # the parameters of a user's block
 
     @property
-    def branches(self) -> list[Branch]:
-        return [*map(Branch, self.before, (self.attention, self.mlp), self.after)]
+    def routes(self) -> bool:
+        return any(branch.sublayer.routes for branch in self.branches)
 
     def parameters(self) -> list[Stack]:
         return [stack for each in self.branches for stack in each.parameters()] if self.own is None else [*self.own]
@@ -194,6 +187,11 @@ class ModelSpec:
         first: dict[object, LayerSpec] = {}
         return [first.setdefault(tuple((vars(each) | {"layer": None}).values()), each) for each in self.layers]
 
+    @cached_property
+    def sublayers(self) -> list[Sublayer]:
+        """The first of each set of sublayers that differ only in their names."""
+        return list(dict.fromkeys(branch.sublayer for layer in self.layers for branch in layer.branches))
+
     def with_weights(self, own: Mapping[int, tuple[Stack, ...]]) -> "ModelSpec":
         """With the parameters of a user's blocks, by layer."""
         return replace(self, layers=tuple(replace(each, own=own[i]) for i, each in enumerate(self.layers)))
@@ -202,39 +200,21 @@ class ModelSpec:
 @lru_cache(maxsize=8)
 def describe(model: ModelConfig, moe: MoEConfig, *, one_qkv_matmul: bool = True) -> ModelSpec:
     hidden, std = model.hidden_size, model.init_method_std
-    stds = std, std / math.sqrt(2 * model.num_layers)
-    glu = (model.activation_func_clamp_value, model.glu_linear_offset) if model.gated else (None, 0.0)
 
-    def norm(
-        name: str,
-        layer: Layer,
-    ) -> NormSpec:
-        return _norm(model, name, layer, hidden)
+    def norm(name: str, at: Layer) -> NormSpec:
+        return Site(model, moe, at).norm(name, hidden)
+
+    def branch(kind: str, at: Layer) -> Branch:
+        sublayer: Sublayer = import_module(f"megatron.spec.{kind}").describe(Site(model, moe, at, one_qkv_matmul))
+        before, after = (norm(f"{at.name}.{sublayer.place}_{stem}", at) for stem in ("norm", "post_norm"))
+        placement = model.norm_placement
+        return Branch(None if placement == "post" else before, sublayer, None if placement == "pre" else after)
 
     def layer(index: int) -> LayerSpec:
-        at = Layer(index, name := f"layers.{index}")
-
-        def mlp(stem: str, width: int, experts: int | None = None) -> MlpSpec:
-            return MlpSpec(f"{name}.{stem}", at, hidden, width, model.activation, model.bias, stds, experts, *glu)
-
-        second: MlpSpec | MoeSpec = mlp("mlp", model.mlp_width)
-        if moe.num_experts and moe.has_experts(min(index, model.num_layers - 1)):
-            experts = mlp("moe.experts", moe.moe_ffn_hidden_size or model.mlp_width, moe.num_experts)
-            width = moe.moe_shared_expert_intermediate_size
-            shared = replace(mlp("moe.shared", width), shared_expert=True) if width else None
-            routing = moe.num_experts, moe.moe_router_topk, moe.moe_router_enable_expert_bias
-            gated = moe.moe_shared_expert_gate and shared is not None
-            second = MoeSpec(f"{name}.moe", at, experts, shared, *routing, moe.moe_router_bias, gated)
-
-        before, after = (
-            tuple(
-                None if model.norm_placement == other else norm(f"{name}.{x}_{stem}", at) for x in ("attention", "mlp")
-            )
-            for stem, other in (("norm", "post"), ("post_norm", "pre"))
-        )
-        attention = _attention(model, at, index - model.num_layers * (index >= model.num_layers), stds, one_qkv_matmul)
+        at = Layer(index, f"layers.{index}")
+        kinds = model.kinds_of(index, moe.has_experts(min(index, model.num_layers - 1)))
         residual = model.apply_residual_connection_post_layernorm, model.residual_multiplier
-        return LayerSpec(at, attention, second, before, after, *residual)
+        return LayerSpec(at, tuple(branch(kind, at) for kind in kinds), *residual)
 
     def prediction(index: int) -> PredictionSpec:
         at = (spec := layer(index)).layer
@@ -254,67 +234,6 @@ def describe(model: ModelConfig, moe: MoEConfig, *, one_qkv_matmul: bool = True)
     head = HeadSpec(norm("final_norm", Layer(depth, "final_norm")), output)
     layers = *map(layer, range(model.num_layers)), *map(prediction, range(model.num_layers, depth))
     return ModelSpec(EmbeddingSpec(words, positions), layers, head)
-
-
-def _norm(model: ModelConfig, name: str, layer: Layer, size: int, **traits: Any) -> NormSpec:
-    centred = model.normalization == "LayerNorm"
-    return replace(NormSpec(name, layer, size, centred, model.norm_epsilon, model.apply_layernorm_1p), **traits)
-
-
-def _attention(
-    model: ModelConfig, at: Layer, index: int, stds: tuple[float, float], one_matmul: bool
-) -> AttentionSpec | LatentSpec:
-    """`index` is its place in the patterns of windows and RoPE."""
-    name, heads, width, window = (
-        f"{at.name}.attention",
-        model.num_attention_heads,
-        model.head_width,
-        model.window_of(index),
-    )
-    rope = _rope(model, windowed=window is not None) if model.rotates(index) else None
-    sizes = model.hidden_size, heads, width, model.value_width
-    common = name, at, *sizes, (model.qkv_bias, model.bias), stds, rope, window, model.score_scale, model.softmax_type
-
-    def norm(stem: str, size: int, **traits: Any) -> NormSpec:
-        return _norm(model, f"{name}.{stem}_norm", at, size, zero_class="attention", **traits)
-
-    if model.multi_latent_attention:
-        ranks, epsilon = (model.q_lora_rank or 0, model.kv_lora_rank), model.latent_norm_epsilon or model.norm_epsilon
-        q, kv = (
-            norm(x, rank, epsilon=epsilon) if rank and model.qk_layernorm else None
-            for x, rank in zip(("q", "kv"), ranks)
-        )
-        return LatentSpec(*common, ranks, model.rotated_width, (q, kv))
-    norms = norm("q", width), norm("k", width)
-    if model.qk_layernorm_scope == "projection":
-        by_readers = Cut(0, width, heads // model.kv_heads)
-        norms = norm("q", heads * width, cut=Cut(0, width)), norm("k", model.kv_heads * width, cut=by_readers)
-    return AttentionSpec(
-        *common,
-        model.kv_heads,
-        one_matmul,
-        norms if model.qk_layernorm else None,
-        model.clip_qkv,
-        model.attention_output_gate,
-    )
-
-
-def _rope(model: ModelConfig, windowed: bool) -> RopeSpec:
-    base = float((windowed and model.window_rotary_base) or model.rotary_base)
-    plain = RopeSpec(model.rotated_width // 2, base, model.rotary_interleaved or model.multi_latent_attention)
-    if windowed and model.no_window_rope_scaling:
-        return plain
-    context, turns = model.yarn_original_max_position_embeddings, (model.yarn_beta_fast, model.yarn_beta_slow)
-    stretches: dict[str | None, Yarn | LongRope] = {
-        "yarn": Yarn(model.rotary_scaling_factor, context, turns, not model.no_yarn_correction_range_round_to_int),
-        "longrope": LongRope(context, model.longrope_short_factor, model.longrope_long_factor),
-    }
-    return plain._replace(
-        interpolation=model.rotary_seq_len_interpolation_factor or 1,
-        llama3_factor=model.rope_scaling_factor if model.use_rope_scaling else None,
-        stretch=stretches.get(model.rope_kind),
-        magnitude=model.rope_magnitude,
-    )
 
 
 def spec_of(config: Config) -> ModelSpec:

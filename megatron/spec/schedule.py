@@ -3,7 +3,6 @@
 from domino.slices import SplitDim
 from megatron.config import Config
 from megatron.config.layout import Layout
-from megatron.spec.experts import MoeSpec
 from megatron.spec.model import spec_of
 from megatron.spec.program import Schedule
 
@@ -52,13 +51,12 @@ class Overlap:
         config, model, layout = self._config, self._config.model, self._layout
         stages = layout.stage_layers()
         closes = any(layer in layers[-1:] for layers in stages)
-        mlp = spec_of(config).layers[layer].mlp
-        width = mlp.experts.width if isinstance(mlp, MoeSpec) else mlp.width
-        head_hides = layer in stages[-1] and model.vocab_size >= width
+        last = spec_of(config).layers[layer].branches[-1].sublayer
+        head_hides = layer in stages[-1] and model.vocab_size >= last.inner_width
         # FP8 would quantise the input again for each chunk, and selective recompute would run the activation for each.
         repeats_work = config.compute.fp8_format or config.parallel.recompute_granularity == "selective"
         chunks = CLOSING_CHUNKS if closes and not (head_hides or repeats_work) else 1
-        if isinstance(mlp, MoeSpec):
+        if last.routes:
             return chunks if self._dispatch > 1 else 1
         return max(self.chunks, chunks if layout.tp > 1 and config.parallel.activation_sharding != "hidden" else 1)
 

@@ -1,24 +1,21 @@
-"""Norms, attention and MLPs. Each says once what the modules, the planner and the checkpoints need to know.
+"""What a kind of sublayer says of itself, for the modules, the planner and the checkpoints to read.
 
-    parameters()   its weights, stacked as they are in memory
-    flops(...)     forward and backward, for a token
-    stored(load)   the bytes that it keeps for backward, besides its input
-    working(load)  the bytes of gradients that its backward holds at once
-    sent(load)     the numbers for each token that it exchanges in a pass, by axis, besides the residual stream
-
-Names take no part in equality.
+The flags name each sublayer's kind (`ModelConfig.kinds_of`). A kind is a file of that name in this package. Its
+`describe` takes a `Site` and returns a `Sublayer`, which names the module that computes it. Names of layers and of
+weights take no part in equality, so the planner works out equal layers once.
 """
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from domino.slices import share
-from megatron.config.layout import kv_heads_of
-from megatron.config.model import GATED
+from megatron.config.layout import Layout
+from megatron.config.model import ModelConfig
+from megatron.config.moe import MoEConfig
 from megatron.spec.load import Load
 from megatron.spec.weights import Cut, Layer, Stack, Weight
+from megatron.spec.work import Work
 
 
 class AffineSpec(NamedTuple):
@@ -69,186 +66,77 @@ class NormSpec(Part):
         return 0 if load.gpu or self.centred else width * load.tokens * (2 * load.wide_element - load.stream_element)
 
 
-class Yarn(NamedTuple):
-    factor: float
-    context: int  # before the stretch
-    turns: tuple[float, float]  # in that context, of the waves at which the ramp starts and ends
-    rounded: bool
+class Site(NamedTuple):
+    """The flags, and the layer for which a part is described."""
 
+    model: ModelConfig
+    moe: MoEConfig
+    layer: Layer
+    one_qkv_matmul: bool = True
 
-class LongRope(NamedTuple):
-    context: int
-    short: tuple[float, ...]  # divide the frequencies, for sequences that fit `context`
-    long: tuple[float, ...]
+    @property
+    def index(self) -> int:
+        """The layer's place in the patterns of windows and RoPE, which start again for multi-token prediction."""
+        depth, count = self.layer.depth, self.model.num_layers
+        return depth if depth < count else depth - count
 
+    @property
+    def stds(self) -> tuple[float, float]:
+        """The deviations of the initial weights, for matrices into a sublayer and for those out of it."""
+        std = self.model.init_method_std
+        return std, std / math.sqrt(2 * self.model.num_layers)
 
-class RopeSpec(NamedTuple):
-    pairs: int  # of each head's leading entries
-    base: float
-    interleaved: bool
-    interpolation: float = 1  # divides the positions
-    llama3_factor: float | None = None
-    stretch: Yarn | LongRope | None = None
-    magnitude: float = 1
+    def name(self, stem: str) -> str:
+        return f"{self.layer.name}.{stem}"
+
+    def norm(self, name: str, size: int, **traits: Any) -> NormSpec:
+        """Returns a norm of the model's usual kind, except in `traits`."""
+        model, centred = self.model, self.model.normalization == "LayerNorm"
+        usual = NormSpec(name, self.layer, size, centred, model.norm_epsilon, model.apply_layernorm_1p)
+        return replace(usual, **traits)
 
 
 @dataclass(frozen=True)
-class HeadsSpec(Part):
-    """What every kind of attention has, from its heads on."""
+class Sublayer(Part):
+    module: ClassVar[str]  # the class that computes it, as "package.file:Class"
+    # Its name in `Block`, and the stem of its norms' names. Whatever mixes tokens takes attention's place.
+    place: ClassVar[Literal["attention", "mlp"]] = "attention"
+    keeps_input: ClassVar[bool] = False  # it stores its whole normed input, and so never gathers that again
+    routes: ClassVar[bool] = False  # it sends tokens to experts
 
-    hidden: int
-    heads: int
-    width: int  # of queries and keys
-    value_width: int
-    biases: tuple[bool, bool]  # of the projections in and out
-    stds: tuple[float, float]  # likewise
-    rope: RopeSpec | None
-    window: int | None  # keys before itself that a query sees
-    scale: float  # of the scores
-    softmax: str
-
-    keeps_input = False
-
-    def output(self) -> AffineSpec:
-        shapes, cut = {"out": (self.hidden, self.heads * self.value_width)}, Cut(1, self.value_width)
-        return self.linear(shapes, self.biases[1], cut, std=self.stds[1], zero_class="attention")
-
-    def sinks(self) -> AffineSpec:
-        traits: dict[str, Any] = {"layer": self.layer, "cut": Cut(0), "zero_class": "attention"}
-        logits = Weight(f"{self.name}.sinks.weight", (self.heads,), role="bias", std=self.stds[0], **traits)
-        return AffineSpec((logits,) if self.softmax == "learnable" else ())
-
-    def inputs(self) -> list[AffineSpec]:
-        """The matmuls and norms that lead to the heads."""
+    @property
+    def inner_width(self) -> int:
+        """The inputs of its last matmul, on all TP ranks together."""
         raise NotImplementedError
 
     def parameters(self) -> list[Stack]:
-        return [stack for affine in (*self.inputs(), self.output(), self.sinks()) for stack in affine]
+        """Returns its weights, stacked as they are in memory. Each says how it is cut."""
+        raise NotImplementedError
 
     def flops(self, length: int, causal: bool) -> float:
-        matrices = sum(math.prod(w.shape) for stack in self.parameters() for w in stack if w.role == "matrix")
-        return 6 * matrices + self.heads * self.head_flops(length, causal)
+        """Returns the FLOPs for one token, forward and backward. These are its matrices'."""
+        return 6 * sum(math.prod(w.shape) for stack in self.parameters() for w in stack if w.role == "matrix")
 
-    def head_flops(self, length: int, causal: bool) -> float:
-        """`causal` counts the keys that a query sees on average, and otherwise the most that one can see."""
-        keys = length if self.window is None else min(length, self.window + 1)
-        return 6 * (keys - keys**2 / (2 * length) if causal else keys) * (self.width + self.value_width)
+    def stored(self, load: Load) -> float:
+        """Returns the bytes that it keeps for backward, besides its input."""
+        raise NotImplementedError
 
     def working(self, load: Load) -> float:
+        """Returns the bytes that its backward holds at once, on top of those."""
         return 0
 
-
-@dataclass(frozen=True)
-class AttentionSpec(HeadsSpec):
-    kv_heads: int
-    one_matmul: bool  # for queries, keys and values
-    norms: tuple[NormSpec, NormSpec] | None  # of queries and keys
-    clip: float | None
-    gated: bool
-
-    @property
-    def norms_all_heads(self) -> bool:
-        return self.norms is not None and self.norms[0].cut is not None
-
-    @property
-    def per_kv(self) -> int:
-        return self.heads // self.kv_heads
-
-    def projections(self) -> list[AffineSpec]:
-        cuts = {
-            **dict.fromkeys(("q", "gate"), Cut(0, self.width)),
-            **dict.fromkeys("kv", Cut(0, self.width, self.per_kv)),
-        }
-        shapes = {stem: (self.heads // cut.readers * self.width, self.hidden) for stem, cut in cuts.items()}
-        traits: dict[str, Any] = {"std": self.stds[0], "zero_class": "attention", "part_of": f"{self.name}.qkv"}
-        return [
-            self.linear({stem: shapes[stem] for stem in stems}, self.biases[0], [cuts[s] for s in stems], **traits)
-            for stems in [*(["qkv"] if self.one_matmul else "qkv"), *[["gate"]] * self.gated]
-        ]
-
-    def inputs(self) -> list[AffineSpec]:
-        return [*self.projections(), *(norm.parameters() for norm in self.norms or ())]
-
-    def stored(self, load: Load) -> float:
-        own = share(self.heads, load.layout.tp, load.tp_rank)
-        queries, keys = (count * load.layout.cp * self.width for count in self._attending(load)[0])
-        stored: float = (2 * queries + 2 * keys) * load.column
-        if load.layout.cp > 1 or load.config.compute.fp8_format:  # the output is stored a second time
-            stored += len(own) * self.width * load.operand_column
-        if self.norms_all_heads and load.layout.tp > 1:
-            stored += (2 * queries + 3 * keys) * load.column
-        elif self.norms:
-            stored += (queries + 2 * keys) * load.column + self.norms[0].stored(load, queries + keys)
-        stored += 2 * self.gated * len(own) * self.width * load.column
-        if self.clip:
-            stored += (len(own) + 2 * len(kv_heads_of(own, self.per_kv))) * self.width * load.column
-        return stored
-
     def sent(self, load: Load) -> Counter[str]:
-        return Counter(CP=sum(2 * queries + 2 * keys for queries, keys in self._attending(load)) * self.width)
-
-    def _attending(self, load: Load) -> list[tuple[int, int]]:
-        """The numbers of query and key-value heads that each CP rank attends with."""
-        own, cp = share(self.heads, load.layout.tp, load.tp_rank), load.layout.cp
-        parts = [share(len(own), cp, rank) for rank in range(cp)]
-        return [(len(part), len(kv_heads_of(own[part.start : part.stop], self.per_kv))) for part in parts]
-
-
-@dataclass(frozen=True)
-class MlpSpec(Part):
-    hidden: int
-    width: int
-    activation: str
-    bias: bool
-    stds: tuple[float, float]  # of the matrices in and out
-    experts: int | None = None  # that many MLPs, dealt over EP and stacked in the same parameters
-    limit: float | None = None  # of a gated MLP: it clamps the gate from above, and the linear half on both sides
-    offset: float = 0.0  # added to the linear half
-    shared_expert: bool = False
-
-    keeps_input = False
-
-    @property
-    def gated(self) -> bool:
-        return self.activation in GATED
-
-    def up(self) -> AffineSpec:
-        stems = ("gate", "up") if self.gated else ("up",)
-        return self._stacked(dict.fromkeys(stems, (self.width, self.hidden)), Cut(0), self.stds[0])
-
-    def down(self) -> AffineSpec:
-        return self._stacked({"down": (self.hidden, self.width)}, Cut(1), self.stds[1])
-
-    def _stacked(self, shapes: dict[str, tuple[int, int]], cut: Cut, std: float) -> AffineSpec:
-        def one(prefix: str, **traits: Any) -> AffineSpec:
-            whole = f"{self.name}.{prefix}{'+'.join(shapes)}"  # Megatron holds gate and up as one matrix
-            named = {prefix + stem: shape for stem, shape in shapes.items()}
-            return self.linear(named, self.bias, cut, std=std, part_of=whole, **traits)
-
-        if self.experts is None:
-            return one("", shared_expert=self.shared_expert)
-        each = [one(f"{e}.", expert=(e, self.experts), zero_class="expert") for e in range(self.experts)]
-        return AffineSpec(*(tuple(weight for stack in side for weight in stack) for side in zip(*each)))
-
-    def parameters(self) -> list[Stack]:
-        return [*self.up(), *self.down()]
-
-    def flops(self, length: int, causal: bool) -> float:
-        return 6 * (2 + self.gated) * self.width * self.hidden
-
-    def stored(self, load: Load) -> float:
-        """The activation's input and its result. Unfused, a gated one also stores the steps between.
-
-        Folded experts get other tokens and other widths, but as many numbers.
-        """
-        steps = self.gated + (self.activation == "quick_geglu") + (2 if self.limit else bool(self.offset))
-        steps += bool(self.experts)  # the token's weight multiplies the result
-        made = load.operand_column + load.column * steps * (not load.fused)
-        return load.part(self.width) * ((1 + self.gated) * load.column + made * (not load.selective))
-
-    def working(self, load: Load) -> float:
-        wide = 1 + self.gated + load.selective * (1 + 2 * self.gated)
-        return (load.part(self.width) * wide / load.slices + self.hidden) * load.column
-
-    def sent(self, load: Load) -> Counter[str]:
+        """Returns, by axis, the numbers that it exchanges for each token in a pass, besides the residual stream."""
         return Counter()
+
+    def add_work(self, work: Work) -> None:
+        """Adds its kernels, apart from the matmuls of its dense matrices."""
+        raise NotImplementedError
+
+    def folds(self, layout: Layout) -> bool:
+        """Says whether each TP rank takes only its own part of the tokens."""
+        return self.routes and layout.folded
+
+    def tokens(self, load: Load) -> float:
+        """Returns the number of tokens that a rank takes."""
+        return load.tokens / load.layout.tp if self.folds(load.layout) else load.tokens

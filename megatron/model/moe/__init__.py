@@ -7,7 +7,7 @@ sums what comes back. Under sequence parallelism it then has no collective over 
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from domino import Step
 from domino.linear import Operand
@@ -19,18 +19,19 @@ from megatron.model.mlp import MLP
 from megatron.model.moe.experts import Experts
 from megatron.model.moe.router import Router
 from megatron.model.parts import Parts
+from megatron.model.sublayer import SublayerModule
 from megatron.parallel.experts import CountedDispatch, Sizes, TokenDispatch
 from megatron.parallel.layers import Parameters, in_chunks
 from megatron.spec.experts import MoeSpec
 from megatron.spec.sublayers import AffineSpec
 
 
-class MoE(nn.Module):
+class MoE(SublayerModule):
     def __init__(self, parts: Parts, spec: MoeSpec, closing_chunks: int = 1) -> None:
-        super().__init__()
-        self._closing_chunks, self._layer = closing_chunks, spec.layer.depth
+        super().__init__(parts, spec, closing_chunks)
+        self._layer = spec.layer.depth
         mesh, gate = parts.mesh, AffineSpec(spec.shared_gate())
-        self._parts, self.router, self.experts = parts, Router(parts, spec), Experts(parts, spec.experts)
+        self.router, self.experts = Router(parts, spec), Experts(parts, spec.experts)
         self.shared = MLP(parts, spec.shared) if spec.shared else None
         self.shared_gate = Parameters(gate, mesh, parts.dtype) if spec.gates_shared else None
         self.folded, ep, each = mesh.layout.folded, mesh.layout.ep, mesh.ep.size // mesh.layout.ep
@@ -59,7 +60,7 @@ class MoE(nn.Module):
             counts = self._arrived(dispatch, choices, sent, context)
             work = self.experts(out, choices, weights, counts, dispatch.sizes.choices)
             del out
-            sums, chunks = (yield from work), self._closing_chunks if context.slice.closes else 1
+            sums, chunks = (yield from work), self.chunks(context, usual=1)
             step = (
                 dispatch.back(sums(None))
                 if chunks == 1

@@ -18,7 +18,7 @@ from megatron.fused.grouped_linear import Grouped, GroupedFp8
 from megatron.model.balance import Attach
 from megatron.model.mlp import MLP
 from megatron.model.parts import Parts
-from megatron.spec.sublayers import MlpSpec
+from megatron.spec.mlp import MlpSpec
 
 FP8_ROWS = 16  # an expert's rows start at a multiple of this, since a weight's gradient reads FP8 along them
 

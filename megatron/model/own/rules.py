@@ -19,14 +19,12 @@ from domino import Group, Step
 from domino.linear import Operand
 from megatron.batch import Batch
 from megatron.errors import UserError
-from megatron.model.attention import Attending
 from megatron.model.context import Context, Shared
 from megatron.model.head import TokenLoss, checked_losses
-from megatron.model.mlp import MLP
-from megatron.model.moe import MoE
 from megatron.model.own.stock import StockParts
 from megatron.model.parts import Parts
 from megatron.model.recipe import run_own
+from megatron.model.sublayer import SublayerModule
 
 ROWS, LONGEST = 2, 32
 SMALL = 0.02  # the size of the inputs and of the stand-ins' results, beside which a normed branch stands out
@@ -72,7 +70,9 @@ class Trial:
         loud = torch.where(quiet.unsqueeze(2), x, self._noise(*x.shape).mul(SMALL * LOUD).to(x.dtype))
         if name := self._differing(self._outputs(loud), expected, quiet):
             fix = "Treat each token alone: only a block's `self.attention` may mix them."
-            raise self._refusal(name, f"mixes tokens, of which a slice, a rank or a packed example has only some. {fix}")
+            raise self._refusal(
+                name, f"mixes tokens, of which a slice, a rank or a packed example has only some. {fix}"
+            )
         if not self._runs_in_parts:
             return
 
@@ -100,8 +100,8 @@ class Trial:
     def _check_calls(self, expected: list[nn.Module]) -> None:
         if any(calls != expected for calls in self._calls):
             raise UserError(
-                "Your block calls other sublayers from one run or slice to the next, so ranks would wait for each other "
-                "in vain. Always call them all; to skip one, multiply its result by 0."
+                "Your block calls other sublayers from one run or slice to the next, so ranks would wait for each "
+                "other in vain. Always call them all; to skip one, multiply its result by 0."
             )
 
     def _refusal(self, name: str, fault: str) -> UserError:
@@ -138,7 +138,9 @@ class Trial:
             try:
                 results = domino.run([through(context) for context in contexts])
             except Exception as error:
-                error.add_note(f"This was start-up's trial of your {self._part}, on {len(x) * len(x[0])} random tokens.")
+                error.add_note(
+                    f"This was start-up's trial of your {self._part}, on {len(x) * len(x[0])} random tokens."
+                )
                 raise
         return {name: torch.cat(pieces, 1) for name, pieces in zip(self._blocks, zip(*results))}
 
@@ -153,14 +155,14 @@ class Trial:
         ids = positions % parts.model.vocab_size
         return Context(parts, Shared(Batch(ids, ids, torch.ones_like(ids), positions), counters=(seed,)), piece)
 
-    def _stand_in(self, sublayer: nn.Module, x: Operand | Tensor, context: Context) -> Step[Tensor]:
+    def _stand_in(self, sublayer: SublayerModule, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         """Takes a stock sublayer's place. It still calls the norms in there, which may be the user's."""
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
         self._calls[context.slice.index].append(sublayer)
         yield
         out = x.value()
-        for name, shape in sublayer.norm_inputs.items() if isinstance(sublayer, Attending) else ():
+        for name, shape in sublayer.norm_inputs.items():
             if (norm := getattr(sublayer, name)) is not None:
                 lead = context.slice.shape if len(shape) > 1 else (-1,)
                 normed = norm(_widened(out, torch.Size(shape).numel()).view(*lead, *shape))
@@ -173,7 +175,7 @@ class Trial:
         with ExitStack() as undo:
             for module in self._all.modules():
                 undo.callback(setattr, module, "training", module.training)
-                if isinstance(module, Attending | MLP | MoE):
+                if isinstance(module, SublayerModule):
                     vars(module)["forward"] = partial(self._stand_in, module)
                     undo.callback(vars(module).pop, "forward")
             for parameter in self._all.parameters():

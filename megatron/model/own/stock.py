@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from domino import private
 from megatron.errors import UserError
-from megatron.model.attention import Attending
 from megatron.model.block import ON_BUILD, Block
 from megatron.model.parts import Norm
+from megatron.model.sublayer import SublayerModule
 from megatron.parallel.shards import Records, ShardedModule
 
 INSTEAD = (
@@ -97,9 +97,11 @@ class StockParts(private.TorchDispatchMode):
                     rows = sum(len(each.rows) for each in stack)
                     parameter.data = parameter.new_zeros(()).expand(rows, *stack[0].row_shape)
                     self._absent[parameter.untyped_storage()] = weight
-        for sublayer, name in ((block.attention, f"{layer}.attention"), (block.mlp, f"{layer}.mlp")):
-            free = sublayer.norm_inputs if isinstance(sublayer, Attending) else {}
-            for path, module in sublayer.named_modules(prefix=name):
+        for place, sublayer in block.named_children():
+            if not isinstance(sublayer, SublayerModule):
+                continue
+            free = sublayer.norm_inputs
+            for path, module in sublayer.named_modules(prefix=f"{layer}.{place}"):
                 if not _is_whole_norm(module):
                     unset = {key: None for key, value in vars(module).items() if value is None and key[0] != "_"}
                     parts = unset | dict(module.named_children()) | dict(module.named_parameters(recurse=False))

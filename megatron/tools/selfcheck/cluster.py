@@ -32,7 +32,8 @@ from megatron.planner.cluster import COPY_SHARE, MEMORY_SHARE, Cluster
 from megatron.planner.gpus import peak_tflops
 from megatron.planner.passes import MATMULS
 from megatron.planner.step import step_time
-from megatron.planner.work import GATED, operators_of
+from megatron.planner.work import operators_of
+from megatron.spec.work import GATED
 from megatron.tools.selfcheck.compare import LLAMA, Case, random_batches
 from megatron.tools.selfcheck.hardware import TYPES, Partition, bandwidth, kinds_of_group, matmul_speed, seconds
 from megatron.tools.selfcheck.report import Report

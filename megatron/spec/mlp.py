@@ -1,0 +1,86 @@
+"""The MLP, of which experts are made too."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megatron.config import model as flags
+from megatron.spec.load import Load
+from megatron.spec.sublayers import AffineSpec, Site, Sublayer
+from megatron.spec.weights import Cut, Stack
+from megatron.spec.work import ACTIVATION, GATED, Work
+
+
+@dataclass(frozen=True)
+class MlpSpec(Sublayer):
+    hidden: int
+    width: int
+    activation: str
+    bias: bool
+    stds: tuple[float, float]  # of the matrices in and out
+    experts: int | None = None  # that many MLPs, dealt over EP and stacked in the same parameters
+    limit: float | None = None  # of a gated MLP: it clamps the gate from above, and the linear half on both sides
+    offset: float = 0.0  # added to the linear half
+    shared_expert: bool = False
+
+    module = "megatron.model.mlp:MLP"
+    place = "mlp"
+
+    @property
+    def inner_width(self) -> int:
+        return self.width
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in flags.GATED
+
+    def up(self) -> AffineSpec:
+        stems = ("gate", "up") if self.gated else ("up",)
+        return self._stacked(dict.fromkeys(stems, (self.width, self.hidden)), Cut(0), self.stds[0])
+
+    def down(self) -> AffineSpec:
+        return self._stacked({"down": (self.hidden, self.width)}, Cut(1), self.stds[1])
+
+    def _stacked(self, shapes: dict[str, tuple[int, int]], cut: Cut, std: float) -> AffineSpec:
+        def one(prefix: str, **traits: Any) -> AffineSpec:
+            whole = f"{self.name}.{prefix}{'+'.join(shapes)}"  # Megatron holds gate and up as one matrix
+            named = {prefix + stem: shape for stem, shape in shapes.items()}
+            return self.linear(named, self.bias, cut, std=std, part_of=whole, **traits)
+
+        if self.experts is None:
+            return one("", shared_expert=self.shared_expert)
+        each = [one(f"{e}.", expert=(e, self.experts), zero_class="expert") for e in range(self.experts)]
+        return AffineSpec(*(tuple(weight for stack in side for weight in stack) for side in zip(*each)))
+
+    def parameters(self) -> list[Stack]:
+        return [*self.up(), *self.down()]
+
+    def flops(self, length: int, causal: bool) -> float:
+        return 6 * (2 + self.gated) * self.width * self.hidden
+
+    def stored(self, load: Load) -> float:
+        """The activation's input and its result. Unfused, a gated one also stores the steps between.
+
+        Folded experts get other tokens and other widths, but as many numbers.
+        """
+        steps = self.gated + (self.activation == "quick_geglu") + (2 if self.limit else bool(self.offset))
+        steps += bool(self.experts)  # the token's weight multiplies the result
+        made = load.operand_column + load.column * steps * (not load.fused)
+        return load.part(self.width) * ((1 + self.gated) * load.column + made * (not load.selective))
+
+    def working(self, load: Load) -> float:
+        wide = 1 + self.gated + load.selective * (1 + 2 * self.gated)
+        return (load.part(self.width) * wide / load.slices + self.hidden) * load.column
+
+    def add_work(self, work: Work, visits: int = 1) -> None:
+        size = visits * work.load.part(self.width) * work.load.column
+        work.run(GATED if self.gated else ACTIVATION, size, times=1.4 if work.load.selective else 1)
+
+
+def describe(site: Site) -> MlpSpec:
+    model = site.model
+    mlp = MlpSpec(
+        site.name("mlp"), site.layer, model.hidden_size, model.mlp_width, model.activation, model.bias, site.stds
+    )
+    if model.gated:
+        return replace(mlp, limit=model.activation_func_clamp_value, offset=model.glu_linear_offset)
+    return mlp
