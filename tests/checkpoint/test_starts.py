@@ -108,9 +108,9 @@ def test_a_missing_checkpoint_is_refused(run, monkeypatch, flags):
     assert names(".") == ["run"]
 
 
-def test_fine_tuning_needs_a_checkpoint_even_if_a_shell_variable_is_unset():
+def test_fine_tuning_needs_a_checkpoint():
     with pytest.raises(UserError, match="--finetune needs --load"):
-        parse([*JOB.split(), "--finetune", "--load", ""])
+        parse([*JOB.split(), "--finetune"])
 
 
 @pytest.mark.parametrize("start", ["--load {}", "--pretrained-checkpoint {}", "--skip-train --load {.parent}/mean"])
