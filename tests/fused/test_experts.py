@@ -116,3 +116,11 @@ def test_grouped_fp8():
     assert_close(found, expected, F32)
     for rounded, exact in zip(found[:3], three_matmuls(Grouped(ends, ExpertKernels()), *inputs)):
         assert 0.01 < (rounded - exact).norm() / exact.norm() < 0.1
+
+
+@pytest.mark.parametrize("groups", [None, (4, 2, 2)])
+def test_of_equal_logits_both_routers_choose_the_first(groups):
+    logits = torch.randint(3, (20, 32), generator=torch.Generator().manual_seed(0)).float()
+    rule = Rule(3, "softmax", groups, 1.0)
+    found, expected = (each.route(logits, None, rule)[0] for each in (router, expert_reference))
+    assert torch.equal(found, expected)

@@ -28,7 +28,7 @@ from tests.parallel.exact import CP, EP, PP, SPLITS, TOLERANCE, TP, assemble, as
 
 def positions_restart(case, mesh):
     at = Rope.at
-    with mock.patch.object(Rope, "at", lambda rope, positions, length: at(rope, range(len(positions)), length)):
+    with mock.patch.object(Rope, "at", lambda rope, positions: at(rope, range(len(positions)))):
         return run_engine(case, mesh)
 
 
@@ -92,7 +92,9 @@ def test_one_seed_gives_one_model_in_every_layout_fused_or_not(pool):
     assert not torch.equal(weights(1, "--seed 1")["embedding.weight"], alone["embedding.weight"])
     assert not torch.equal(alone["layers.0.attention.k.weight"], alone["layers.0.attention.v.weight"])
     for name, values in alone.items():
-        if values.dim() == 1:
+        if name.endswith("router.bias"):  # Megatron draws it like a matrix
+            assert values.abs().min() > 0 and values.abs().max() < 5 * 0.02, name
+        elif values.dim() == 1:
             assert (values == name.endswith("norm.weight")).all(), name
         else:
             scaled = name.endswith(("out.weight", "down.weight"))  # by 1 / sqrt(2 x layers)
