@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from domino.attention import AttentionMask, attend
     from domino.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
     from domino.group import Group
-    from domino.models import clip_grad_norm_, full_state_dict, parallelize
+    from domino.models import clip_grad_norm_, full_state_dict, load_pretrained, parallel_trainer, parallelize
     from domino.scheduler import Step, run
 
 __all__ = [
@@ -34,6 +34,8 @@ __all__ = [
     "attend",
     "clip_grad_norm_",
     "full_state_dict",
+    "load_pretrained",
+    "parallel_trainer",
     "parallelize",
     "reduce_scatter",
     "run",
@@ -44,7 +46,7 @@ _HOMES = {
     "attention": ("AttentionMask", "attend"),
     "collectives": ("all_gather", "all_reduce", "all_to_all", "reduce_scatter"),
     "group": ("Group",),
-    "models": ("clip_grad_norm_", "full_state_dict", "parallelize"),
+    "models": ("clip_grad_norm_", "full_state_dict", "load_pretrained", "parallel_trainer", "parallelize"),
     "scheduler": ("Step", "run"),
 }
 

@@ -1,8 +1,8 @@
 """How far a model's slices are from the model as it was written."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,9 +10,44 @@ import torch
 from torch import Tensor
 
 from domino.models.layers import Cut
+from domino.models.trees import mapped
+from domino.private import TorchDispatchMode, changes_an_argument
 
 T = TypeVar("T")
 Inputs = dict[Cut, tuple[int, Tensor]]  # a row linear's count of tokens, and each own feature's sum and sum of squares
+
+_HALF = (torch.bfloat16, torch.float16)
+
+
+class InFloat32(TorchDispatchMode):
+    """Computes in fp32 whatever would be computed in half precision, whose rounding would hide a fault.
+
+    Each operator's arguments are widened as it runs, so the model's weights are never copied all at once.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not (self._paused or operator.is_view or changes_an_argument(operator)):
+            args, kwargs = mapped(_widened, (args, kwargs))
+        return operator(*args, **kwargs)
+
+
+def _widened(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.float() if x.dtype in _HALF else x
+    return torch.float32 if isinstance(x, torch.dtype) and x in _HALF else x
 
 
 def watched(call: Callable[[], T], rows: Sequence[Cut]) -> tuple[T, Inputs]:

@@ -4,8 +4,11 @@ A column linear holds some outputs and sends nothing. A row linear holds some in
 embedding holds some of the vocabulary, and is summed too. Backward communicates at the same places.
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +16,15 @@ from torch import Tensor, nn
 
 from domino.collectives import all_gather, all_reduce
 from domino.group import Group
-from domino.models.tasks import current, draw_apart, wait
+from domino.models.parts import chunk_sizes
+from domino.models.tasks import current, draw_alike, draw_apart, wait
 from domino.private import in_backward
 from domino.slices import cut
+
+if TYPE_CHECKING:
+    from domino.models.layout import Layout
+
+Compute = Callable[[Tensor], Tensor]  # a layer's work on this rank's part of its weights
 
 
 @dataclass(eq=False)
@@ -32,44 +41,78 @@ class Cut:
     replicated: bool = False
 
     dims: ClassVar[dict[str, int]]  # the parameters that are cut, and along what
+    factor: ClassVar[str | None] = None  # the factor of a LoRA adapter that is cut as the weight is
     kind: ClassVar[type[nn.Module]] = nn.Linear
 
     def __post_init__(self) -> None:
-        length, size = self.module.weight.shape[self.dims["weight"]], self.group.size
-        self.sizes = [len(part) * (length // self.units) for part in cut(self.units, size)]
+        length, ranks = self.module.weight.shape[self.dims["weight"]], self.group.size
+        counts = chunk_sizes(self.units, ranks)
+        if 0 in counts:
+            counts = [len(part) for part in cut(self.units, ranks)]
+        self.sizes = [count * (length // self.units) for count in counts]
         self.start, self.size = sum(self.sizes[: self.group.rank]), self.sizes[self.group.rank]
+        self.needs_recut = self.sizes != chunk_sizes(length, ranks)
+        self.places = [(self.module, key) for key in self.dims if getattr(self.module, key) is not None]
+        self._in_adapter = False
 
-    def parameters(self) -> dict[Tensor, int]:
-        held = ((getattr(self.module, key), dim) for key, dim in self.dims.items())
-        return {parameter: dim for parameter, dim in held if parameter is not None}
-
-    def install(self) -> None:
-        """Called once the parameters have been cut."""
-        self.module.forward = self
+    def install(self, layout: Layout) -> None:
+        self.layout, self.module.forward = layout, self
 
     def __call__(self, input: Tensor) -> Tensor:
-        task = current()
-        if task is None and not in_backward():
-            raise ValueError(f"{self.name} is cut over the ranks: call the model that was parallelized, not its parts")
-        group = self.group if torch.is_grad_enabled() else self.group.exact
-        return self.forward(input, group, self.replicated or (task is not None and task.whole))
+        return self.compute(input) if self._in_adapter else self._run(self.compute, input)
 
-    def forward(self, x: Tensor, group: Group, replicated: bool) -> Tensor:
+    def adapted(self, adapter: Compute, x: Tensor) -> Tensor:
+        """Runs an adapter, which calls this layer and adds to its output, before any collective of this layer."""
+
+        def compute(own: Tensor) -> Tensor:
+            self._seed_adapter(own.device)
+            self._in_adapter = True
+            try:
+                return adapter(own)
+            finally:
+                self._in_adapter = False
+
+        return self._run(compute, x)
+
+    def _seed_adapter(self, device: torch.device) -> None:
+        """Seeds the dropout on the adapter's input, which every rank holds."""
+        draw_alike(device)
+
+    def _run(self, compute: Compute, x: Tensor) -> Tensor:
+        binding = self.layout.binding
+        if binding is None or (current() is None and not in_backward()):
+            raise ValueError(f"{self.name} is cut over the ranks: call the model that was parallelized, not its parts")
+        if self in binding.gathered:
+            return self.forward(compute, x, self.group.exact, True)
+        return self.forward(compute, x, self.group if torch.is_grad_enabled() else self.group.exact, self.replicated)
+
+    def _weight(self, x: Tensor) -> Tensor:
+        binding = self.layout.binding
+        assert binding is not None
+        return binding.weight(self, x)
+
+    def compute(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, compute: Compute, x: Tensor, group: Group, replicated: bool) -> Tensor:
         raise NotImplementedError
 
     def __reduce__(self) -> NoReturn:
-        raise ValueError("a parallel model cannot be copied or pickled: copy it first, or use domino.full_state_dict")
+        raise ValueError(
+            "a parallel model cannot be copied or pickled, nor can its cut layers, as for PEFT's modules_to_save: "
+            "copy before parallelize, or use domino.full_state_dict"
+        )
 
 
 class Column(Cut):
     dims: ClassVar = {"weight": 0, "bias": 0}
+    factor = "lora_B"
 
-    def install(self) -> None:
-        super().install()
-        self.module.out_features = self.size
+    def compute(self, x: Tensor) -> Tensor:
+        return F.linear(x, self._weight(x), self.module.bias)
 
-    def forward(self, x: Tensor, group: Group, replicated: bool) -> Tensor:
-        out = F.linear(x, self.module.weight, self.module.bias)
+    def forward(self, compute: Compute, x: Tensor, group: Group, replicated: bool) -> Tensor:
+        out = compute(x)
         if not replicated:
             draw_apart(x.device, group.rank)
             return out
@@ -78,38 +121,43 @@ class Column(Cut):
 
 class Row(Cut):
     dims: ClassVar = {"weight": 1}
+    factor = "lora_A"
 
-    def install(self) -> None:
-        super().install()
-        self.module.in_features = self.size
+    def _seed_adapter(self, device: torch.device) -> None:
+        draw_apart(device, self.group.rank)
 
-    def forward(self, x: Tensor, group: Group, replicated: bool) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
+        return F.linear(x, self._weight(x))
+
+    def forward(self, compute: Compute, x: Tensor, group: Group, replicated: bool) -> Tensor:
         if x.shape[-1] != (width := sum(self.sizes) if replicated else self.size):
             raise ValueError(
                 f"the row linear {self.name} got {x.shape[-1]} inputs in place of {width}: they must come from column "
                 "linears, through work that treats each of their outputs, or each head, alone"
             )
         own = x.narrow(-1, self.start, self.size) if replicated else x
-        out = wait(all_reduce(F.linear(own, self.module.weight), group, overwrite=True), x.device)
-        return out if self.module.bias is None else out + self.module.bias.to(out.dtype)
+        out, bias = wait(all_reduce(compute(own), group, overwrite=True), x.device), self.module.bias
+        return out if bias is None else out + bias.to(out.dtype)
 
 
 class Vocabulary(Cut):
     dims: ClassVar = {"weight": 0}
     kind = nn.Embedding
 
-    def install(self) -> None:
-        super().install()
-        table = self.module
-        table.num_embeddings = self.size
-        if table.padding_idx is not None:
-            own = table.padding_idx - self.start
-            table.padding_idx = own if 0 <= own < self.size else None
+    def compute(self, x: Tensor) -> Tensor:
+        self._weight(x)  # puts this rank's rows where the table's own forward reads them
+        table, padding = self.module, self.module.padding_idx
+        held = padding is not None and self.start <= padding < self.start + self.size
+        vars(table)["padding_idx"] = padding - self.start if held else None
+        try:
+            return type(table).forward(table, x)  # a subclass may scale the rows
+        finally:
+            vars(table)["padding_idx"] = padding
 
-    def forward(self, x: Tensor, group: Group, replicated: bool) -> Tensor:
+    def forward(self, compute: Compute, x: Tensor, group: Group, replicated: bool) -> Tensor:
         own, elsewhere = locate(x, self.start, self.size)
-        rows = type(self.module).forward(self.module, own)  # a subclass may scale them
-        return wait(all_reduce(rows.masked_fill(elsewhere.unsqueeze(-1), 0), group, overwrite=True), x.device)
+        rows = compute(own).masked_fill(elsewhere.unsqueeze(-1), 0)
+        return wait(all_reduce(rows, group, overwrite=True), x.device)
 
 
 def locate(ids: Tensor, start: int, size: int) -> tuple[Tensor, Tensor]:
@@ -129,7 +177,7 @@ def require_plain(name: str, module: nn.Module, style: type[Cut]) -> None:
     if not known or type(weight) is not nn.Parameter or "forward" in vars(module):
         raise ValueError(
             f"{name} is a {type(module).__name__}, and only a plain nn.{style.kind.__name__} can be cut: "
-            "leave out adapters, quantization, device maps and other parallelism"
+            "leave out quantization, device maps and adapters other than PEFT's LoRA, and call fully_shard afterwards"
         )
 
 

@@ -9,8 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from domino.group import Group
+from domino.models.binding import StandIns
 from domino.models.layers import Column, Cut, Row, require_plain
-from domino.models.sliced import Sliced, SumGradients, mapped, tensors_in
+from domino.models.layout import Layout
+from domino.models.lora import base_layer
+from domino.models.sliced import Sliced
+from domino.models.trees import map_tensors, mapped, tensors_in
 from domino.slices import Slice, SplitDim, split
 
 
@@ -26,7 +30,7 @@ def named_cuts(model: nn.Module, group: Group, column: Sequence[str], row: Seque
             raise ValueError(f"{name} is a {type(module).__name__}, which mixes positions: slice along 'batch'")
     for style, patterns in ((Column, column), (Row, row)):
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            found = {name: module for name, module in model.named_modules() if fnmatchcase(name, pattern)}
+            found = {name: base_layer(module) for name, module in model.named_modules() if fnmatchcase(name, pattern)}
             if not found:
                 raise ValueError(f"{pattern!r} matches no name in the model's named_modules()")
             for name, module in found.items():
@@ -48,26 +52,28 @@ _READ_THEIR_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
 class Plain(Sliced):
-    def __init__(self, model: nn.Module, cuts: list[Cut], group: Group, dim: SplitDim, count: int) -> None:
-        super().__init__(model, cuts, group, dim, count)
-        self._verified: set[bool] = set()  # with one slice, and with several
+    keeps_activations = True
+
+    def __init__(self, model: nn.Module, layout: Layout, dim: SplitDim, count: int) -> None:
+        super().__init__(model, layout, dim, count)
+        self._verified_slices = 0  # a check of several slices covers one too, but not the reverse
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        before = self._kept()
-        with self.entered((args, kwargs)) as inputs:
-            pieces = self._split(inputs)
-            if (several := len(pieces) > 1) not in self._verified:
-                copy = partial(mapped, lambda x: x.clone() if isinstance(x, Tensor) else x, inputs)
-                self.verify(
-                    lambda: self._call(copy()),
-                    lambda: self._outputs(copy(), pieces),
-                    "between a column linear and its row linear it must treat each feature or head alone, so a fused "
-                    f"QKV or gate cannot be cut; it must not mix {'positions' if self.axis else 'rows'}; and it must "
-                    "draw no random numbers in eval mode",
-                    [cut for cut in self.cuts if isinstance(cut, Row)],
-                )
-                self._verified.add(several)
-            outputs = self._outputs(inputs, pieces)
+        before, inputs = self._kept(), (args, kwargs)
+        self.begin(inputs, {})
+        pieces = self._split(inputs)
+        if min(len(pieces), 2) > self._verified_slices:
+            copy = partial(map_tensors, Tensor.clone, inputs)
+            self.verify(
+                lambda: self._whole(copy()),
+                lambda: self._outputs(copy(), pieces),
+                "between a column linear and its row linear it must treat each feature or head alone, so a fused "
+                f"QKV or gate cannot be cut; it must not mix {'positions' if self.axis else 'rows'}; and it must "
+                "draw no random numbers in eval mode",
+                [cut for cut in self.layout.cuts if isinstance(cut, Row)],
+            )
+            self._verified_slices = len(pieces)
+        outputs = self._outputs(inputs, pieces)
         self._audit(outputs)
         for name, (table, key, x) in self._kept().items():
             if name not in before or before[name][2] is not x:
@@ -89,10 +95,13 @@ class Plain(Sliced):
     def _call(self, inputs: Any) -> Any:
         return self.__wrapped__(*inputs[0], **inputs[1])
 
-    def _outputs(self, inputs: Any, pieces: list[Slice]) -> Any:
-        def call(piece: Slice) -> Any:
-            own = self.dim != "none"
-            return self._call(mapped(lambda x: self.part(x, piece) if own and isinstance(x, Tensor) else x, inputs))
+    def _whole(self, given: Any) -> Any:
+        with self.bound(given, gathered=set(self.layout.cuts)) as inputs:
+            return self.run([partial(self._call, inputs)])[0]
+
+    def _outputs(self, given: Any, pieces: list[Slice]) -> Any:
+        def call(inputs: Any, piece: Slice) -> Any:
+            return self._call(inputs if self.dim == "none" else map_tensors(lambda x: self.part(x, piece), inputs))
 
         def join(*parts: Any) -> Tensor | None:
             if parts[0] is None:
@@ -108,9 +117,10 @@ class Plain(Sliced):
                     f"slices along {self.dim!r} cannot be joined into an output of shape {list(parts[0].shape)}: "
                     f"return a value for each {'position' if self.axis else 'row'}, and take the mean outside the model"
                 )
-            return self.joined(parts)
+            return self.replicated(self.concatenated(parts))
 
-        return mapped(join, *self.run([partial(call, piece) for piece in pieces]))
+        with self.bound(given) as inputs:
+            return mapped(join, *self.run([partial(call, inputs, piece) for piece in pieces]))
 
     def _kept(self) -> dict[str, tuple[Any, Any, Tensor]]:
         """The activations that modules hold as attributes, or in lists and dicts that are, such as a router's loss."""
@@ -128,7 +138,6 @@ class Plain(Sliced):
 
     def _audit(self, outputs: Any) -> None:
         """Refuses a gradient that would reach an uncut parameter without being summed."""
-        cut = {parameter for each in self.cuts for parameter in each.parameters()}
         nodes: list[Any] = [x.grad_fn for x in tensors_in(outputs) if x.grad_fn is not None]
         seen = set(nodes)
         while nodes:
@@ -136,10 +145,11 @@ class Plain(Sliced):
             kind, leaf = type(node).__name__, getattr(node, "variable", None)
             if kind == "CheckpointFunctionBackward":
                 raise ValueError("reentrant checkpointing hides gradients from parallelize: pass use_reentrant=False")
-            if isinstance(leaf, nn.Parameter) and leaf not in cut:
-                name = {p: name for name, p in self.model.named_parameters()}.get(leaf, "a parameter from outside")
+            if isinstance(leaf, nn.Parameter):
+                names = {parameter: name for name, parameter in self.model.named_parameters()}
+                name = names.get(leaf) or getattr(leaf, "former_name", "a parameter from outside")
                 raise ValueError(f"the model must read {name} as an attribute of one of its modules, in each forward")
-            if kind != f"{SumGradients.__name__}Backward":
+            if kind != f"{StandIns.__name__}Backward":
                 earlier = {each for each, _ in node.next_functions if each is not None} - seen
                 seen |= earlier
                 nodes += earlier

@@ -29,12 +29,12 @@ def _fixed_state(device: torch.device) -> tuple[Any, ...]:
 
 
 class Task(greenlet):
-    """One slice's run. In a `whole` one, every cut layer takes and gives what the uncut layer would."""
+    """One slice's run. It is `apart` from a column linear to the next collective, while ranks hold different units."""
 
-    def __init__(self, work: Callable[[], Any], device: torch.device, whole: bool) -> None:
+    def __init__(self, work: Callable[[], Any], device: torch.device) -> None:
         super().__init__(work)
         self.gr_context = contextvars.copy_context()
-        self.device, self.whole = device, whole
+        self.device, self.apart = device, False
         self._outside, self._fixed = Modes.now(), _fixed_state(device)
 
     def pause(self) -> None:
@@ -67,11 +67,9 @@ def current() -> Task | None:
     return task if isinstance(task, Task) else None
 
 
-def take_turns(
-    works: Sequence[Callable[[], T]], link: Link, device: torch.device, seed: int, whole: bool = False
-) -> list[T]:
+def take_turns(works: Sequence[Callable[[], T]], link: Link, device: torch.device, seed: int) -> list[T]:
     """Runs one function per slice, and returns their results. All ranks pass the same `seed`."""
-    tasks = [Task(work, device, whole) for work in works]
+    tasks = [Task(work, device) for work in works]
     with _generators_kept(device):
         try:
             return run([task.step(hash((seed, index))) for index, task in enumerate(tasks)], link)
@@ -90,13 +88,30 @@ def wait(step: Step[T], device: torch.device) -> T:
             if task is not None:
                 task.pause()
     except StopIteration as stop:
+        if task is not None:
+            task.apart = False
         _seed(device, count + 1, None)
         return stop.value
 
 
 def draw_apart(device: torch.device, rank: int) -> None:
     """Until the next `wait`, each rank draws random numbers of its own."""
+    if (task := current()) is not None:
+        task.apart = True
     _seed(device, _seedings() + 1, rank)
+
+
+def draw_alike(device: torch.device) -> None:
+    """Until the next cut layer ends, all ranks draw the same random numbers."""
+    _seed(device, _seedings() + 1, None)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seeds the generators, and gives them their states back at the end."""
+    with _generators_kept(device):
+        _seed(device, seed, None)
+        yield
 
 
 def _seedings() -> int:

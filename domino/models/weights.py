@@ -1,125 +1,160 @@
-"""Whole weights to each rank's parts and back, and the norm of the whole gradient."""
+"""A parallel model's whole weights, on the way to a file and back, and the norm of its whole gradient."""
 
 import math
-import zlib
+import warnings
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from domino.group import Group, backend_of
-from domino.models.layers import Cut, cuts_of
-
-
-def exchange(numbers: list[int], group: Group) -> list[list[int]]:
-    """Every rank's numbers."""
-    return group.exact.all_gather(_sendable(torch.tensor([numbers], device="cpu"), group)).wait().tolist()
-
-
-def digest(value: Any) -> int:
-    return zlib.crc32(repr(value).encode())
+from domino.group import Group
+from domino.models import agreement
+from domino.models.agreement import exchange, require_every_rank
+from domino.models.fsdp import reshard
+from domino.models.layers import cuts_of
+from domino.models.layout import Layout, layout_of
+from domino.models.parts import cut_like, gathered, is_cut, local
+from domino.private import dtensor_like, foreach_mul_, foreach_norm
 
 
-@torch.no_grad()
-def shard(model: nn.Module, cuts: list[Cut], group: Group) -> None:
-    """Gives every rank its part of the first rank's weights. Parameters stay the same objects, so ties hold."""
-    tensors = {tensor: name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-    if empty := [name for tensor, name in tensors.items() if tensor.is_meta]:
-        raise ValueError(f"{empty[0]} is on the meta device: load the weights before parallelize")
-    parts = _parts(model, cuts)
-    form = [(name, x.shape, x.dtype, x.requires_grad, x in parts and parts[x][0]) for x, name in tensors.items()]
-    if len({row[0] for row in exchange([digest(form)], group)}) > 1:
-        raise ValueError("the ranks' models differ in their parameters' names, shapes, types, cuts or requires_grad")
-    for tensor in tensors:
-        whole = _sendable(tensor.detach(), group).contiguous()
-        if group.size > 1:
-            dist.broadcast(whole, group.ranks[0], group.process_group)
-        if tensor in parts:
-            dim, cut = parts[tensor]
-            own = whole.narrow(dim, cut.start, cut.size)
-            tensor.data = own.to(tensor.device, memory_format=torch.contiguous_format, copy=True)
-        elif whole.data_ptr() != tensor.data_ptr():
-            tensor.copy_(whole)
-        tensor.grad = None
-    for cut in cuts:
-        cut.install()
-    for module in model.modules():
+def guard_saving(layout: Layout) -> None:
+    """Has the model load and save whole weights, and notice when ranks save or load a part as if it were the whole."""
+    layout.model.register_load_state_dict_pre_hook(_before_loading)
+    if layout.group.size > 1:
+        layout.model.register_state_dict_post_hook(_watch_pickling)
+    for module in layout.model.modules():
         if hasattr(module, "save_pretrained") and cuts_of(module):
             vars(module)["save_pretrained"] = partial(_save_whole, module, module.save_pretrained)
 
 
-def _save_whole(
-    model: nn.Module, save: Any, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any
-) -> Any:
-    parts, state = _cut_parameters(model)[0], dict(state_dict or {})  # transformers empties the dict that it saves
-    saved = [(state[name], *parts[x]) for name, x in model.named_parameters() if name in state and x in parts]
-    if not state or any(x.shape[dim] != sum(cut.sizes) for x, dim, cut in saved):
+def _before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Cuts the whole tensors in `state`, and refuses parts that are another rank's."""
+    layout, parts, foreign = layout_of(model), False, False
+    layout.adopt(model)
+    reshard(model)
+    for name, parameter in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        given = state.get(name)
+        if not (isinstance(given, Tensor) and isinstance(parameter, DTensor)):
+            continue
+        if isinstance(given, DTensor):
+            parts |= is_cut(given)
+            if is_cut(given) and _place(given) != _place(parameter):
+                foreign = True
+            elif is_cut(given):
+                state[name] = dtensor_like(parameter, local(given))  # a file does not name this run's process groups
+            else:
+                given = local(given)
+        if not isinstance(given, DTensor) and given.shape == parameter.shape:
+            state[name] = cut_like(parameter, given)
+    if parts and any(row[0] for row in exchange([foreign], layout.exact)):
         raise ValueError(
-            "this rank holds only a part of the weights: call state = domino.full_state_dict(model) on every rank, "
-            "and then save_pretrained(folder, state_dict=state)"
+            "this state dict holds one rank's part of the weights, and another rank or layout was given it. Save "
+            "domino.full_state_dict(model) in its place, or use torch.distributed.checkpoint"
         )
-    return save(*args, state_dict=state, **kwargs)
 
 
-def _parts(model: nn.Module, cuts: list[Cut]) -> dict[Tensor, tuple[int, Cut]]:
-    """Each cut parameter's dim and layer. All who share a parameter must cut it alike."""
-    parts = {parameter: (dim, cut) for cut in cuts for parameter, dim in cut.parameters().items()}
-    by_module = {cut.module: cut for cut in cuts}
-    for prefix, module in model.named_modules():
-        own = by_module.get(module)
-        for name, parameter in module.named_parameters(prefix, recurse=False):
-            if parameter in parts:
-                dim, cut = parts[parameter]
-                if own is None or (own.parameters().get(parameter), own.sizes) != (dim, cut.sizes):
-                    raise ValueError(f"{name} is tied to {cut.name}, which is cut differently: leave that layer whole")
-    return parts
+def _place(x: DTensor) -> tuple[Any, ...]:
+    """Returns which part of the whole `x` is. A pickled mesh remembers the coordinate of the rank that saved it."""
+    mesh = x.device_mesh
+    return x.shape, x.placements, mesh.shape, tuple(mesh.get_coordinate() or ())
 
 
-def _sendable(x: Tensor, group: Group) -> Tensor:
-    """NCCL sends only from a GPU, and a model that no GPU can hold is cut while it is on the host."""
-    on_gpu = x.is_cpu and group.size > 1 and backend_of(group.process_group) == "nccl"
-    return x.cuda() if on_gpu else x
+def _watch_pickling(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, x in state.items():
+        if name.startswith(prefix) and is_cut(x) and not isinstance(x, nn.Parameter):
+            vars(x)["__reduce_ex__"] = partial(_pickle_part, dtensor_like(x, local(x)))
 
 
-def _cut_parameters(model: nn.Module) -> tuple[dict[Tensor, tuple[int, Cut]], Group]:
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"pass the parallel model itself, not a {type(model).__name__} of its parameters")
-    cuts = cuts_of(model)
-    if len({cut.group.ranks for cut in cuts}) != 1:
-        raise ValueError(f"this {type(model).__name__} is not a model that parallelize has cut over one group")
-    return {weight: (dim, cut) for cut in cuts for weight, dim in cut.parameters().items()}, cuts[0].group.exact
+def _pickle_part(part: Tensor, protocol: int) -> Any:
+    """No rank can tell here whether the others save theirs too. The model's next call can, and refuses if not."""
+    agreement.pickled_a_part = True
+    warnings.warn(
+        "state_dict() holds only this rank's part of a parallel model. Unless every rank saves a file of its own, "
+        "save domino.full_state_dict(model) in its place",
+        stacklevel=1,
+    )
+    return part.__reduce_ex__(protocol)
+
+
+def _save_whole(
+    model: nn.Module, save: Any, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Any:
+    if state_dict and not any(isinstance(x, DTensor) for x in state_dict.values()):
+        return save(*args, state_dict=dict(state_dict), **kwargs)  # transformers empties the dict that it saves
+    group = layout_of(model).exact
+    require_every_rank(group, "save_pretrained")
+    first = group.ranks[group.rank] == 0  # transformers writes on no other rank
+    state = whole_state(state_dict or model.state_dict(), keep=first)
+    if 0 not in group.ranks:
+        return None
+    saved = False
+    try:
+        result = save(*args, state_dict=state, **kwargs) if first else None
+        saved = True
+    finally:
+        all_saved = all(row[0] for row in exchange([saved], group))  # so no rank goes on before the files are there
+    if not all_saved:
+        raise ValueError("save_pretrained failed on the first rank")
+    return result
+
+
+def whole_state(state: Mapping[Any, Any], keep: bool = True) -> dict[Any, Any]:
+    """Returns a copy of a state dict with whole tensors on the host, and ties kept. Every rank must call it.
+
+    A rank that does not `keep` it only helps, and gets an empty dict.
+    """
+    copies: dict[Any, Tensor | None] = {}
+    result = {}
+    for name, x in state.items():
+        if isinstance(x, Tensor):
+            own = local(x)
+            key = own.untyped_storage()._cdata, own.storage_offset(), x.shape, own.stride(), x.dtype
+            if key not in copies:
+                whole = gathered(x)
+                copies[key] = whole.to("cpu", copy=True) if keep else None
+            x = copies[key]
+        result[name] = x
+    return result if keep else {}
+
+
+@torch.no_grad()
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Returns a copy of the uncut model's `state_dict()`, on the host. Every rank calls it, and gets it."""
+    layout_of(model)
+    state = model.state_dict()
+    state.update(whole_state(state))
+    return state
 
 
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float = math.inf) -> Tensor:
     """Scales the gradients so that the whole model's norm is at most `max_norm`, and returns that norm as it was.
 
-    Every rank calls it.
+    Every rank calls it. It sends one number along each axis of the mesh, and sums in at least fp32.
     """
-    parts, group = _cut_parameters(model)
+    layout = layout_of(model)
+    reshard(model)
     parameters = list(model.parameters())
-    wide = torch.promote_types(parameters[0].dtype, torch.float32)
-    counted = [p.grad for p in parameters if p.grad is not None and (p in parts or group.rank == 0)]
-    norms = [torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, wide)) for grad in counted]
-    squares = torch.stack([parameters[0].new_zeros((), dtype=wide), *norms]).square().sum(0, keepdim=True).to(wide)
-    norm = group.all_reduce(squares).wait()[0].sqrt()
-    if max_norm != math.inf:
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    wide = torch.float64 if any(x.dtype == torch.float64 for x in parameters) else torch.float32
+    mesh = max((x.device_mesh for x in parameters if isinstance(x, DTensor)), key=lambda x: x.ndim, default=None)
+    rank = list(mesh.get_coordinate() or ()) if mesh else []
+
+    def is_counted_here(grad: Tensor) -> bool:
+        """Of the ranks that hold the same values, the first counts them."""
+        placements = grad.placements if isinstance(grad, DTensor) else ()
+        cut = [False] * (len(rank) - len(placements)) + [not each.is_replicate() for each in placements]
+        return all(is_cut_there or index == 0 for is_cut_there, index in zip(cut, rank))
+
+    counted = [local(grad) for grad in grads if is_counted_here(grad)]
+    norms = foreach_norm(counted, 2, dtype=wide) if counted else ()
+    squares = torch.stack([torch.zeros((), dtype=wide, device=layout.device), *norms]).square().sum(0, keepdim=True)
+    for process_group in mesh.get_all_groups()[:-1] if mesh else ():
+        squares = Group(process_group).all_reduce(squares).wait()
+    norm = layout.exact.all_reduce(squares).wait()[0].sqrt()
+    if max_norm != math.inf and grads:
+        foreach_mul_([local(grad) for grad in grads], (max_norm / (norm + 1e-6)).clamp(max=1))
     return norm
-
-
-@torch.no_grad()
-def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """A copy of the uncut model's `state_dict()`, on the host. Every rank calls it, and gets it."""
-    parts, group = _cut_parameters(model)
-    state, copies = model.state_dict(keep_vars=True), {}
-    for tensor in dict.fromkeys(value for value in state.values() if isinstance(value, Tensor)):
-        whole = tensor.detach()
-        if tensor in parts:
-            dim, cut = parts[tensor]
-            whole = group.all_gather(_sendable(whole, group), cut.sizes, dim).wait()
-        copies[tensor] = whole.to("cpu", copy=whole.data_ptr() == tensor.data_ptr())
-    state.update({name: copies[value] for name, value in state.items() if isinstance(value, Tensor)})
-    return state

@@ -7,7 +7,6 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 import domino
 from tests.models.compare import (
@@ -16,66 +15,25 @@ from tests.models.compare import (
     assert_same_gradients,
     assert_trains_alike,
     both,
+    full,
+)
+from tests.models.tiny import (
+    FAMILIES,
+    LENGTH,
+    MIXED,
+    ROWS,
+    SIZES,
+    build,
+    checkpointed,
+    packed,
+    padded,
+    padded_loss,
+    tokens,
 )
 from tests.parallel.events import Recorder
 
 slow = pytest.mark.slow
-# Neither the vocabulary, the MLP nor the key-value heads divide by two.
-SIZES = {"vocab_size": 67, "hidden_size": 48, "intermediate_size": 41, "num_hidden_layers": 2, "head_dim": 8}
-SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 3, "initializer_range": 0.1}
-SIZES |= {"pad_token_id": 40, "bos_token_id": 1, "eos_token_id": 2}
-MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "gemma3_text": MIXED,  # windows, QK norms, and tied and scaled embeddings
-    "mistral": {"sliding_window": 5},
-    "qwen2": {"use_sliding_window": True, **MIXED},
-    "qwen3": {"tie_word_embeddings": True},
-    "smollm3": {"no_rope_layers": [1, 0]},
-    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5},
-    "olmo2": {},  # norms over all heads, so the plan gathers them
-    "phi3": {},  # fused projections
-    "phi": {},  # attention beside the MLP, and a bias in the head
-    "starcoder2": {"sliding_window": 5},
-    "cohere": {},
-    "gpt_neox": {},
-}
 DIMS = ["batch", "seq"]
-ROWS, LENGTH = 3, 15
-
-
-def build(family="llama", **changes):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | changes)
-    model = AutoModelForCausalLM.from_config(config).double()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # biases start at 0, where adding one twice would not show
-                parameter += 0.1 * torch.randn_like(parameter)
-    return model
-
-
-def tokens(number=0):
-    return torch.randint(67, (ROWS, LENGTH), generator=torch.Generator().manual_seed(number))
-
-
-def padded(number=0):
-    """A row with left padding, one with right padding, and a full one. Padding may cover a whole slice."""
-    ids, mask = tokens(number), torch.ones(ROWS, LENGTH, dtype=torch.long)
-    mask[0, : 1 + 2 * number] = mask[1, LENGTH - 1 - 2 * number :] = 0
-    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
-
-
-def packed(number=0):
-    lengths = [(4, 11), (8, 7), (2, 10, 3)]
-    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in lengths])
-    labels = tokens(number).masked_fill(positions == 0, -100)
-    return {"input_ids": tokens(number), "position_ids": positions, "labels": labels, "use_cache": False}
-
-
-def padded_loss(model, number=0):
-    return model(**padded(number), **({"num_items_in_batch": 50} if number % 2 else {})).loss
 
 
 def train_family(family, dim, count=2):
@@ -98,7 +56,7 @@ def test_other_counts_of_ranks_and_slices(on_ranks, world, dim, count):
 
 def overlap(dim):
     group = domino.Group(dist.group.WORLD)
-    _, model = both(build, dim, group=group)
+    _, model = both(partial(build, num_key_value_heads=2), dim, group=group)
     padded_loss(model)
     with Recorder(group.link, experts=None) as recorder:
         padded_loss(model).backward()
@@ -112,18 +70,12 @@ def overlap(dim):
         assert hidden == [False] + [True] * 9
     # Beside those, only agreement, two numbers a token and the uncut parameters' gradients travel: no logits.
     others = [flight.launch.bytes for flight in recorder.flights if flight.launch.kind != "all_reduce"]
-    assert sum(others) == 2 * 3 * 8 + 2 * ROWS * LENGTH * 2 * 8
+    assert sum(others) == 2 * 5 * 8 + 2 * ROWS * LENGTH * 2 * 8
 
 
 @pytest.mark.parametrize("dim", DIMS)
 def test_each_layers_sum_overlaps_a_matmul_in_both_passes(on_ranks, dim):
     on_ranks(overlap, dim)
-
-
-def checkpointed(**changes):
-    model = build("gemma3_text", **changes)
-    model.gradient_checkpointing_enable()
-    return model
 
 
 def frozen():
@@ -141,7 +93,7 @@ def whole_vocabulary():
 
 def own_loss(model, number):
     output = model(tokens(number), output_hidden_states=True)
-    decay = model.model.norm.weight.square().sum()
+    decay = full(model.model.norm.weight.square().sum() + model.lm_head.weight.square().sum())
     return output.logits.logsumexp(-1).square().mean() + output.hidden_states[1].square().mean() + 0.01 * decay
 
 
@@ -150,7 +102,32 @@ def two_calls(model, number):
     return padded_loss(model, number) - 0.3 * shifted
 
 
+def hooked_loss(model, number):
+    """A term on whole activations, beside a hook that changes a part of one in place and a hook that returns one."""
+    kept, layer = [], model.model.layers[0]
+    with torch.no_grad():
+        padded_loss(model)  # the first call runs the model several times
+    with (
+        layer.mlp.register_forward_hook(lambda module, args, output: kept.append(output.square().sum())),
+        layer.mlp.up_proj.register_forward_hook(lambda module, args, output: output.mul_(2) is None or None),
+        layer.mlp.down_proj.register_forward_pre_hook(lambda module, args: args[0].tanh()),
+    ):
+        return model(input_ids=tokens(number), labels=tokens(number)).loss + 0.01 * sum(kept)
+
+
+def through_the_backbone(model, number):
+    hidden = model.model(input_ids=tokens(number)).last_hidden_state
+    return (hidden @ full(model.lm_head.weight).t()).logsumexp(-1).mean()
+
+
+def unsliced_beside_sliced(model, number):
+    return model(tokens(number), logits_to_keep=2).logits.square().mean() + padded_loss(model, number)
+
+
 USES = {
+    "hooks": (build, hooked_loss),
+    "backbone": (checkpointed, through_the_backbone),
+    "unsliced": (checkpointed, unsliced_beside_sliced),
     "packed": (partial(build, "gemma3_text"), lambda model, number: model(**packed(number)).loss),
     "checkpointed": (checkpointed, padded_loss),
     "frozen": (frozen, padded_loss),
@@ -209,6 +186,7 @@ def test_batch_slices_keep_the_models_own_attention(on_ranks):
 def autocast(dim):
     whole, model = both(lambda: checkpointed().float(), dim)
     kinds = set()
+    padded_loss(model)  # the first call checks the model in fp32
     model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: kinds.add(output.dtype))
     for each in (model, whole):
         with torch.autocast("cpu", torch.bfloat16):
@@ -253,20 +231,25 @@ def test_a_forward_without_a_backward_is_freed(on_ranks):
 def refuse_calls():
     whole, model = both(build, "seq")
     ids, hole = tokens(), torch.ones(ROWS, LENGTH).index_fill(1, torch.tensor(4), 0)
+
+    def loss_on_a_part():
+        kept = []
+        with model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *given: kept.append(given[-1].sum())):
+            model(ids)
+        torch.autograd.grad(sum(kept), model.model.embed_tokens.weight)
+
     calls = {
         "different inputs": lambda: model(tokens(dist.get_rank())),
         "does not take output_attentions": lambda: model(ids, output_attentions=True),
-        "does not take use_cache": lambda: model(ids, use_cache=True),
-        "does not take logits_to_keep": lambda: model(ids, logits_to_keep=1),
+        "with cu_seq_lens_q, pass position_ids": lambda: model(**packed(), cu_seq_lens_q=torch.tensor([0, 9, 45])),
+        "hook on model.layers.0.mlp.act_fn kept": loss_on_a_part,
         "in the middle of a row": lambda: model(ids, hole),
         "attention_mask must be": lambda: model(ids, torch.ones(ROWS, 1, LENGTH, LENGTH)),
         "labels count the padding": lambda: model(**padded(2) | {"labels": ids}),
         "pass no attention_mask": lambda: model(**packed(), attention_mask=torch.ones_like(ids)),
         "input_ids holds 67": lambda: model(torch.full_like(ids, 67)),
         "labels holds -1": lambda: model(ids, labels=torch.full_like(ids, -1)),
-        "cannot generate": lambda: model.generate(ids),
-        "config of a parallel one": lambda: type(model)(model.config)(ids),
-        "embed_tokens is cut": lambda: model.model(ids),
+        "embed_tokens is cut": lambda: model.model.embed_tokens(ids),
         "second derivatives": lambda: torch.autograd.grad(padded_loss(model), model.lm_head.weight, create_graph=True),
         "already": lambda: domino.parallelize(model, dist.group.WORLD),
     }
@@ -280,8 +263,7 @@ def refuse_calls():
     assert_trains_alike(whole, model, padded_loss, steps=1)
 
     padded_loss(model).backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    torch.optim.SGD(model.parameters(), lr=0.1 + dist.get_rank()).step()
     with pytest.raises(ValueError, match="drifted apart"):
         padded_loss(model)
 
@@ -290,39 +272,57 @@ def test_a_call_that_would_be_wrong_is_refused_and_does_no_harm(on_ranks):
     on_ranks(refuse_calls)
 
 
-def save(folder, names):
-    whole, model = both(partial(build, num_key_value_heads=2, intermediate_size=40, tie_word_embeddings=True), **names)
-    for module in (model, model.model):
-        for parts in (None, module.state_dict()):
-            with pytest.raises(ValueError, match="full_state_dict"):
-                module.save_pretrained(folder, state_dict=parts)
-    state = domino.full_state_dict(model)
-    for name in ("last", "best"):
-        model.save_pretrained(folder / name, state_dict=state)
-    dist.barrier()
-    assert_close(type(model).from_pretrained(folder / "best")(tokens()).logits, whole(tokens()).logits)
+def generate(dim):
+    whole, model = both(build, dim)
+    batch = {name: x[[0, 2]] for name, x in padded(1).items() if name != "labels"}
+    ours, theirs = (each.eval().generate(**batch, max_new_tokens=4, do_sample=False) for each in (model, whole))
+    assert torch.equal(ours, theirs)
+    sampled = [model.generate(**batch, max_new_tokens=4, do_sample=True).tolist() for _ in range(2)]
+    assert_trains_alike(whole.train(), model.train(), padded_loss, steps=1)
+    return sampled
 
 
-@pytest.mark.parametrize("names", [{"dim": "seq"}, {"column": ["*.up_proj", "*.gate_proj"], "row": "*.down_proj"}])
-def test_only_whole_weights_are_saved(on_ranks, tmp_path, names):
-    on_ranks(save, tmp_path, names)
+@pytest.mark.parametrize("dim", [pytest.param("batch", marks=slow), "seq"])
+def test_generate_gives_the_unsharded_tokens_and_all_ranks_sample_alike(on_ranks, dim):
+    first, second = on_ranks(generate, dim)
+    assert first == second and first[0] != first[1]
 
 
-def replicate():
-    """Two replicas of two ranks, each with its own batches."""
-    pair, _ = dist.new_subgroups(2)
-    across, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
-    whole, model = both(checkpointed, "seq", group=pair)
-    wrapped = DistributedDataParallel(model, process_group=across)
-    for step in (0, 2):
-        padded_loss(wrapped, step + dist.get_rank() // 2).backward()
-        ((padded_loss(whole, step) + padded_loss(whole, step + 1)) / 2).backward()
-        assert_same_gradients(model, whole)
+def multimodal(family):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    text, own = {"gemma3": (MIXED, {"mm_tokens_per_image": 4}), "llava": ({"model_type": "llama"}, {})}[family]
+    config = AutoConfig.for_model(family, text_config=SIZES | text, vision_config=vision, image_token_index=66, **own)
+    model = AutoModelForImageTextToText.from_config(config).double()
+    for parameter in model.model.multi_modal_projector.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def text_or_images(model, number):
+    ids, images = tokens(number) % 66, {}
+    if number % 2:
+        ids[:, 2:6] = 66
+        pixels = torch.randn(ROWS, 3, 8, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(number))
+        images = {"pixel_values": pixels}
+    if model.config.model_type == "gemma3" and images:
+        images["token_type_ids"] = (ids == 66).long()
+    return model(input_ids=ids, labels=ids, **images).loss
+
+
+def train_multimodal(family, dim):
+    whole, model = both(partial(multimodal, family), dim)
+    assert model.get_decoder().layers[0].mlp.up_proj.weight.to_local().shape[0] < SIZES["intermediate_size"]
+    assert_trains_alike(whole, model, text_or_images, steps=2)
 
 
 @slow
-def test_data_parallel_replicas(on_ranks):
-    on_ranks(replicate, world=4)
+@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("family", ["gemma3", "llava"])
+def test_the_text_model_inside_a_multimodal_one_is_cut(on_ranks, family, dim):
+    on_ranks(train_multimodal, family, dim)
 
 
 GATHERED = {"*.o_proj": "rowwise_split_input", "*_proj": "colwise_gather_output"}

@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import domino
 from domino.private import swap_saved_tensors_hooks
-from tests.models.compare import assert_close, assert_gradient_predicts_the_loss, assert_trains_alike, both
+from tests.models.compare import assert_close, assert_gradient_predicts_the_loss, assert_trains_alike, both, grid
 
 WIDTH, HEAD = 16, 4
 NAMES = {"column": ["*.[qkv]", "*.mlp.0"], "row": ["*.out", "*.mlp.3"]}
@@ -87,6 +88,25 @@ def test_a_model_trains_as_it_does_unsharded(on_ranks, dim, count, options):
     on_ranks(train, dim, count, options)
 
 
+def under_fsdp():
+    """Each block's hooks are inside its checkpoint, so backward calls them again."""
+    mesh = grid()
+    whole, model = both(partial(Net, call=checkpointed), group=mesh["tp"], seed=0, **NAMES)
+    for unit in (*model.blocks, model):
+        fully_shard(unit, mesh=mesh["dp"])
+    assert_trains_alike(whole, model, loss_of, steps=2, mesh=mesh)
+    whole, model = both(Net, group=mesh["tp"], seed=0, **NAMES)
+    for unit in (model.blocks[0].norm, model):
+        fully_shard(unit, mesh=mesh["dp"])
+    with pytest.raises(ValueError, match="LayerNorm is called twice"):
+        loss_of(model)
+
+
+@pytest.mark.slow
+def test_a_model_trains_under_fsdp(on_ranks):
+    on_ranks(under_fsdp, world=4)
+
+
 def dropout():
     _, model = both(partial(Net, dropout=0.5, call=checkpointed), **NAMES)
     assert_gradient_predicts_the_loss(model, loss_of)
@@ -139,7 +159,8 @@ def fail_once():
 
     with model.blocks[1].mlp.register_forward_pre_hook(fail), pytest.raises(KeyError, match="the second slice"):
         loss_of(model)
-    assert swap_saved_tensors_hooks([]) == [] and isinstance(model.scale, nn.Parameter)
+    assert swap_saved_tensors_hooks([]) == [] and model.scale is model.get_parameter("scale")
+    assert isinstance(model.scale, nn.Parameter)
     assert_trains_alike(whole, model, loss_of, steps=1)
 
 
@@ -159,6 +180,19 @@ class Gated(nn.Module):
 class Mean(Gated):
     def forward(self, x):
         return self.down(self.up(x)[..., ::2]).mean()
+
+
+class Smoothed(nn.Module):
+    """It mixes positions by less than half precision rounds in a deep model."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 24), nn.Linear(24, WIDTH)
+
+    def forward(self, x, half=False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            x = x + 0.002 * x.cumsum(1)
+            return x + self.down(self.up(x).relu())
 
 
 def tied():
@@ -221,6 +255,26 @@ class Conditioned(Net):
         return super().forward(x, gain=self.blocks[0].mlp(gain))
 
 
+def train_with_a_list():
+    kept = []
+
+    def call(block, x):
+        kept.append((x := block(x)).square().sum())
+        return x
+
+    def loss(model, number):
+        kept.clear()
+        return loss_of(model, number) + 0.01 * sum(kept)
+
+    whole, model = both(partial(Net, call=call), **NAMES)
+    loss_of(model)
+    assert_trains_alike(whole, model, loss, steps=1)
+
+
+def test_the_loss_may_read_activations_that_every_slice_adds_to_a_list(on_ranks):
+    on_ranks(train_with_a_list)
+
+
 def train_conditioned():
     assert_trains_alike(*both(Conditioned, **NAMES), loss_of, steps=1)
 
@@ -239,10 +293,18 @@ def refuse():
         model.blocks.append(Block(True, 0.0))
         model(data())
 
+    def early_optimizer():
+        optimizer = torch.optim.SGD((model := Net()).parameters())
+        loss_of(domino.parallelize(model, dist.group.WORLD, **NAMES)).backward()
+        optimizer.step()
+
     attempts = {
         "must not mix positions": lambda: attempt(Net, "seq"),
         "not mix positions": lambda: attempt(zero_start, "seq"),
         "mix positions": torch.autocast("cpu", torch.bfloat16)(lambda: attempt(lambda: zero_start().float(), "seq")),
+        "it must not mix positions": lambda: attempt(lambda: Smoothed().bfloat16(), "seq", column="up", row="down"),
+        "; it must not mix positions": lambda: attempt(Smoothed, "seq", {"half": True}, column="up", row="down"),
+        "scale has been replaced by a DTensor": early_optimizer,
         "cannot be sliced": lambda: both(Net, **NAMES)[1](SimpleNamespace(x=data())),
         "cannot be copied": lambda: copy.deepcopy(both(Net, **NAMES)[1]),
         "not a generator of its parameters": lambda: domino.clip_grad_norm_(both(Net, **NAMES)[1].parameters(), 1.0),
@@ -299,7 +361,7 @@ def compress():
     loss = loss_of(model)
     assert 1e-9 < abs(loss / loss_of(whole) - 1) < 1e-2
     loss.backward()
-    return loss.item(), model.scale.grad.tolist(), domino.clip_grad_norm_(model).item()
+    return loss.item(), model.scale.grad.to_local().tolist(), domino.clip_grad_norm_(model).item()
 
 
 def test_a_codec_touches_only_training_and_keeps_the_ranks_alike(on_ranks):

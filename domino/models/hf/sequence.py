@@ -5,7 +5,6 @@ checkpointed layer finds it again in backward. No cache is involved.
 """
 
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,8 +22,10 @@ _INSTEAD = 'use dim="batch"'
 class Sequences:
     """One call's padding and packed documents, and the keys and values that its slices leave for later ones."""
 
-    def __init__(self, positions: Tensor, real: Tensor | None, counted: Tensor | None, eager: bool) -> None:
-        """The tensors are [rows, positions]: `real` is not padding, and the loss reads the logits that are `counted`.
+    def __init__(
+        self, positions: Tensor, real: Tensor | None, counted: Tensor | None, eager: bool, device: torch.device
+    ) -> None:
+        """The tensors are [rows, positions], on the host: `real` is not padding, and the loss reads those `counted`.
 
         `eager` is whether the model came with transformers' eager attention.
         """
@@ -32,26 +33,26 @@ class Sequences:
         self.blind: Tensor | None = None
         places = torch.arange(positions.shape[1], device="cpu")
         jumps = torch.zeros(positions.shape, dtype=torch.bool, device="cpu")
-        jumps[:, 1:] = positions.cpu().diff() != 1
+        jumps[:, 1:] = positions.diff() != 1
         if real is None:
             self.first_keys = (places * jumps).cummax(1).values
             return
-        device, real = real.device, real.cpu().bool()
+        real = real.bool()
         left = real.cumsum(1) == 0
         right = ~real & ~left
         if (real & (right.cumsum(1) > 0)).any():
             raise ValueError(f"attention_mask hides tokens in the middle of a row, which slices cannot: {_INSTEAD}")
         if (jumps[:, 1:] & real[:, 1:] & real[:, :-1]).any():
             raise ValueError("position_ids start again within a row: for packed documents, pass no attention_mask")
-        if counted is not None and (counted.cpu() & right).any():
+        if counted is not None and (counted & right).any():
             raise ValueError(f"labels count the padding at the end of a row: set them to -100 there, or {_INSTEAD}")
-        if eager and counted is not None and (counted.cpu() & left).any():
+        if eager and counted is not None and (counted & left).any():
             raise ValueError(
                 "labels count a prediction from left padding, where eager attention reads the whole row: set each "
                 f'row\'s first label to -100, load the model with attn_implementation="sdpa", or {_INSTEAD}'
             )
         self.first_keys = left.sum(1, keepdim=True) * ~left
-        self.blind = left.to(device) if left.any() else None
+        self.blind = left.to(device, non_blocking=True) if left.any() else None
 
     def detach(self) -> None:
         """Checkpointed layers keep this object. If it kept their graph, neither would ever be freed."""
@@ -66,19 +67,17 @@ def _leaf(x: Tensor) -> Tensor:
 running: ContextVar[tuple[Sequences, Slice]] = ContextVar("running")  # each greenlet has its own
 
 
-@dataclass
 class _Mask:
-    sequences: Sequences
-    piece: Slice
-    visible: AttentionMask
+    """It is no dataclass, which FSDP would take apart and copy."""
+
+    def __init__(self, sequences: Sequences, piece: Slice, visible: AttentionMask) -> None:
+        self.sequences, self.piece, self.visible = sequences, piece, visible
 
 
 def _mask(*, device: torch.device, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
     if use_vmap:
         raise ValueError(f"this model's attention mask is more than causal with a window: {_INSTEAD}")
-    if (found := running.get(None)) is None:
-        raise ValueError('this model has the config of a parallel one: call its set_attn_implementation("sdpa")')
-    sequences, piece = found
+    sequences, piece = running.get()
     window = None if local_size is None else local_size - 1
     return _Mask(sequences, piece, AttentionMask(piece, device, window, sequences.first_keys))
 
