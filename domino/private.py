@@ -160,7 +160,8 @@ def dtensor_like(dtensor: Any, local: Tensor) -> Tensor:
 
     `from_local` would add an autograd node, and would move `local` to the mesh's device.
     """
-    return type(dtensor)(local, dtensor._spec, requires_grad=False)
+    kind = type(dtensor)
+    return kind.__new__(kind, local, dtensor._spec, requires_grad=False)  # `__init__` only serves torch.export
 
 
 def wrap_dtensor_unscale(wrap: Callable[[Any], Any]) -> None:
@@ -179,3 +180,11 @@ def fsdp_precision(module: Any) -> Any:
 
 def changes_an_argument(operator: Any) -> bool:
     return operator._schema.is_mutable
+
+
+def reshaped_result(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Reshapes a new tensor that nothing else uses, as `matmul` does, so that autograd does not count it as a view."""
+    return _unsafe_view(x, shape)
+
+
+_unsafe_view = torch.ops.aten._unsafe_view.default._op

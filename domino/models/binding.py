@@ -13,38 +13,72 @@ a rank's share. `StandIns` then divides by the gain, which costs a pass over the
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from domino.models.compare import InFloat32
-from domino.models.layers import Cut
+from domino.models.fsdp import is_unit
+from domino.models.layers import Cut, Vocabulary
 from domino.models.layout import Layout, Place
 from domino.models.parts import local, recut
 from domino.models.tasks import Task
-from domino.private import after_backward, dtensor_like, entry, in_backward, local_tensor
+from domino.private import after_backward, dtensor_like, entry, in_backward, local_tensor, reshaped_result
 
 Setting = tuple[dict[str, Any], str, Any]  # an object's `__dict__`, a key, and the value that it has during the passes
+
+
+class Places:
+    """Says which parameters get their stand-ins together, and when."""
+
+    RUN = 7  # a Llama layer's linears; each node costs the host time, and holds its gradients until all are there
+
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        self.of_unit: dict[nn.Module | None, list[Place]] = defaultdict(list)  # once FSDP has gathered it, or at once
+        self.of_cut: dict[Cut, list[Place]] = {}  # at the first use of any of a run of cut layers
+        cuts = {cut.module: cut for cut in layout.cuts}
+        units: dict[nn.Module, nn.Module | None] = {}
+        runs: dict[nn.Module | None, list[Cut]] = defaultdict(list)
+        for module in model.modules():
+            unit = module if module is not model and is_unit(module) else units.get(module)
+            units |= dict.fromkeys(module.children(), unit)
+            cut = cuts.get(module)
+            held = [(module, key) for key, parameter in module._parameters.items() if parameter is not None]
+            self.of_unit[unit] += [place for place in held if cut is None or place not in cut.places]
+            if cut is not None:
+                run = runs[unit]
+                if len(run) == self.RUN or (run and isinstance(run[-1], Vocabulary)):
+                    run.clear()
+                run.append(cut)
+                together = [place for each in run for place in each.places]
+                self.of_cut |= dict.fromkeys(run, together)
+
+
+class _Shared:
+    """What the cut linears of one forward pass make once and use several times."""
+
+    def __init__(self) -> None:
+        self.weights: dict[tuple[Cut, torch.dtype | None], Tensor] = {}
+        self.input: Tensor | None = None  # the latest
+        self.matrix: Any = None  # and its view as a matrix
 
 
 class Binding:
     def __init__(
         self,
         layout: Layout,
-        places: Mapping[nn.Module | None, Sequence[Place]],
+        places: Places,
         gain: int = 1,
         gathered: Collection[Cut] = (),
         settings: Sequence[Setting] = (),
         check: InFloat32 | None = None,
     ) -> None:
-        """`places` has the parameters that FSDP unshards with each module, and under None the others.
-
-        It leaves out the cut layers' own. The `gathered` layers take and give what the uncut layer would.
-        """
+        """The `gathered` layers take and give what the uncut layer would."""
         self.layout, self.places, self.gain, self.gathered, self.check = layout, places, gain, gathered, check
         self.slices = 1
         self.entered: dict[nn.Module, list[Task]] = defaultdict(list)  # the slices that have come to each FSDP module
@@ -53,8 +87,7 @@ class Binding:
         self._settings, self._old = settings, [(table, key, table[key]) for table, key, _ in settings]
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._shown: list[Setting] = []
-        self._weights: dict[Cut, Tensor] = {}
-        self._casts: dict[tuple[Cut, torch.dtype], Tensor] | None = {}
+        self._shared: _Shared | None = _Shared()  # only during forward
 
     def __enter__(self) -> "Binding":
         # A checkpoint around the whole model calls it again during backward. Otherwise only a failed pass leaves one.
@@ -63,7 +96,7 @@ class Binding:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._casts = None
+        self._shared = None
         self.entered.clear()
         self.hide()
         if self._outer is not None:
@@ -141,21 +174,34 @@ class Binding:
             )
         return ValueError(f"{name} was added or replaced after parallelize: change the model first")
 
-    def weight(self, cut: Cut, x: Tensor) -> Tensor:
-        """Returns a cut layer's weight for the input `x`. The layer's parameters get their stand-ins at first use."""
-        weight = self._weights.get(cut)
-        if weight is None:
-            self.bind(cut.places)
-            weight = self._weights[cut] = cut.module.weight
-        # Autocast shares one cast among all uses only for a leaf. Each slice would make and store a cast of its own.
-        if weight.dtype == torch.float32 and torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
-            shared = weight.requires_grad and torch.is_grad_enabled() and x.is_floating_point()
-            if shared and self._casts is not None:
-                key = cut, torch.get_autocast_dtype(kind)
-                if key not in self._casts:
-                    self._casts[key] = weight.to(key[1])
-                return self._casts[key]
-        return weight
+    def bind_cut(self, cut: Cut) -> None:
+        if "weight" not in vars(cut.module):
+            self.bind(self.places.of_cut[cut])
+
+    def linear(self, cut: Cut, x: Tensor, biased: bool) -> Tensor:
+        """Applies a cut linear's weight, and its bias if it is `biased`.
+
+        The slices share the weight's transpose, and under autocast its cast, which PyTorch shares only for a leaf.
+        Linears with one input share its view as a matrix. That saves the host about what DTensor gradients cost it.
+        """
+        held = vars(cut.module)
+        if "weight" not in held:
+            self.bind(self.places.of_cut[cut])
+        weight = held["weight"]
+        if not (torch.is_grad_enabled() and x.ndim > 1 and x.is_contiguous() and x.numel()):
+            return F.linear(x, weight, held["bias"] if biased else None)
+        shared = _Shared() if self._shared is None else self._shared
+        kind = "cuda" if x.is_cuda else "cpu"
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        transposed = shared.weights.get((cut, dtype))
+        if transposed is None:
+            if dtype is not None and weight.dtype == torch.float32 and weight.requires_grad:
+                weight = weight.to(dtype)
+            transposed = shared.weights[cut, dtype] = weight.t()
+        if x is not shared.input:
+            shared.input, shared.matrix = x, x.flatten(0, -2)
+        out = torch.addmm(held["bias"], shared.matrix, transposed) if biased else torch.mm(shared.matrix, transposed)
+        return reshaped_result(out, (*x.shape[:-1], -1))
 
     def output(self, x: Tensor, holders: int, beside: Sequence[Tensor] = ()) -> Tensor:
         """Marks an output of which `holders` ranks have computed the same thing from the same gradients' sums.

@@ -53,7 +53,7 @@ def _before(hook: Hook, layout: Layout, unit: nn.Module, args: Any, kwargs: Any)
     if len(entered) == 1 or binding.slices == 1:
         with binding.in_own_precision():
             inputs = hook(unit, args, kwargs)
-        binding.bind(binding.places[unit])
+        binding.bind(binding.places.of_unit[unit])
     else:
         policy = fsdp_precision(unit)
         inputs = _cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)

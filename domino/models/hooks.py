@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from domino.models.layers import Column, Row
 from domino.models.lora import base_layer
-from domino.models.tasks import current
+from domino.models.tasks import current, is_apart
 from domino.models.trees import map_tensors
 from domino.private import version
 
@@ -35,11 +35,10 @@ def guard(module: nn.Module, name: str) -> bool:
 
 def _guarded(hook: Callable[..., Any], name: str, after: bool, module: nn.Module, *given: Any) -> Any:
     """`given` is the module's arguments, and then, if the hook runs `after` it, its output."""
-    task = current()
-    if task is None or not torch.is_grad_enabled():
+    if current() is None or not torch.is_grad_enabled():
         return hook(module, *given)
     layer = vars(base_layer(module)).get("forward")
-    takes_parts = not layer.replicated if isinstance(layer, Row) else task.apart and not isinstance(layer, Column)
+    takes_parts = not layer.replicated if isinstance(layer, Row) else is_apart() and not isinstance(layer, Column)
     aliases: list[tuple[Tensor, int]] = []
 
     def alias(x: Tensor) -> Tensor:
@@ -50,7 +49,7 @@ def _guarded(hook: Callable[..., Any], name: str, after: bool, module: nn.Module
 
     are_parts = [takes_parts] * len(given)
     if after:
-        are_parts[-1] = task.apart
+        are_parts[-1] = is_apart()
     given = tuple(map_tensors(alias, each) if is_part else each for each, is_part in zip(given, are_parts))
     nodes: list[Any] = [x.grad_fn for x, _ in aliases]
     result = hook(module, *given)

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domino.collectives import all_gather, all_reduce
@@ -22,9 +22,11 @@ from domino.private import in_backward
 from domino.slices import cut
 
 if TYPE_CHECKING:
+    from domino.models.binding import Binding
     from domino.models.layout import Layout
 
-Compute = Callable[[Tensor], Tensor]  # a layer's work on this rank's part of its weights
+Compute = Callable[[Tensor], Tensor]
+Local = Callable[["Binding", Tensor], Tensor]  # `Cut.compute`, alone or inside an adapter
 
 
 @dataclass(eq=False)
@@ -58,43 +60,36 @@ class Cut:
     def install(self, layout: Layout) -> None:
         self.layout, self.module.forward = layout, self
 
-    def __call__(self, input: Tensor) -> Tensor:
-        return self.compute(input) if self._in_adapter else self._run(self.compute, input)
+    def __call__(self, input: Tensor, adapter: Compute | None = None) -> Tensor:
+        """An `adapter` calls this layer in turn, and adds to its output before any collective."""
+        binding = self.layout.binding
+        if binding is None or (current() is None and not in_backward()):
+            raise ValueError(f"{self.name} is cut over the ranks: call the model that was parallelized, not its parts")
+        if self._in_adapter:
+            return self.compute(binding, input)
+        compute = self.compute if adapter is None else partial(self._adapted, adapter)
+        if self in binding.gathered:
+            return self.forward(compute, binding, input, self.group.exact, True)
+        group = self.group if self.group.codec is None or torch.is_grad_enabled() else self.group.exact
+        return self.forward(compute, binding, input, group, self.replicated)
 
-    def adapted(self, adapter: Compute, x: Tensor) -> Tensor:
-        """Runs an adapter, which calls this layer and adds to its output, before any collective of this layer."""
-
-        def compute(own: Tensor) -> Tensor:
-            self._seed_adapter(own.device)
-            self._in_adapter = True
-            try:
-                return adapter(own)
-            finally:
-                self._in_adapter = False
-
-        return self._run(compute, x)
+    def _adapted(self, adapter: Compute, binding: Binding, x: Tensor) -> Tensor:
+        self._seed_adapter(x.device)
+        self._in_adapter = True
+        try:
+            return adapter(x)
+        finally:
+            self._in_adapter = False
 
     def _seed_adapter(self, device: torch.device) -> None:
         """Seeds the dropout on the adapter's input, which every rank holds."""
         draw_alike(device)
 
-    def _run(self, compute: Compute, x: Tensor) -> Tensor:
-        binding = self.layout.binding
-        if binding is None or (current() is None and not in_backward()):
-            raise ValueError(f"{self.name} is cut over the ranks: call the model that was parallelized, not its parts")
-        if self in binding.gathered:
-            return self.forward(compute, x, self.group.exact, True)
-        return self.forward(compute, x, self.group if torch.is_grad_enabled() else self.group.exact, self.replicated)
-
-    def _weight(self, x: Tensor) -> Tensor:
-        binding = self.layout.binding
-        assert binding is not None
-        return binding.weight(self, x)
-
-    def compute(self, x: Tensor) -> Tensor:
+    def compute(self, binding: Binding, x: Tensor) -> Tensor:
+        """Does the layer's work on this rank's part of its weights."""
         raise NotImplementedError
 
-    def forward(self, compute: Compute, x: Tensor, group: Group, replicated: bool) -> Tensor:
+    def forward(self, compute: Local, binding: Binding, x: Tensor, group: Group, replicated: bool) -> Tensor:
         raise NotImplementedError
 
     def __reduce__(self) -> NoReturn:
@@ -108,11 +103,11 @@ class Column(Cut):
     dims: ClassVar = {"weight": 0, "bias": 0}
     factor = "lora_B"
 
-    def compute(self, x: Tensor) -> Tensor:
-        return F.linear(x, self._weight(x), self.module.bias)
+    def compute(self, binding: Binding, x: Tensor) -> Tensor:
+        return binding.linear(self, x, len(self.places) > 1)
 
-    def forward(self, compute: Compute, x: Tensor, group: Group, replicated: bool) -> Tensor:
-        out = compute(x)
+    def forward(self, compute: Local, binding: Binding, x: Tensor, group: Group, replicated: bool) -> Tensor:
+        out = compute(binding, x)
         if not replicated:
             draw_apart(x.device, group.rank)
             return out
@@ -126,17 +121,18 @@ class Row(Cut):
     def _seed_adapter(self, device: torch.device) -> None:
         draw_apart(device, self.group.rank)
 
-    def compute(self, x: Tensor) -> Tensor:
-        return F.linear(x, self._weight(x))
+    def compute(self, binding: Binding, x: Tensor) -> Tensor:
+        return binding.linear(self, x, False)
 
-    def forward(self, compute: Compute, x: Tensor, group: Group, replicated: bool) -> Tensor:
+    def forward(self, compute: Local, binding: Binding, x: Tensor, group: Group, replicated: bool) -> Tensor:
         if x.shape[-1] != (width := sum(self.sizes) if replicated else self.size):
             raise ValueError(
                 f"the row linear {self.name} got {x.shape[-1]} inputs in place of {width}: they must come from column "
                 "linears, through work that treats each of their outputs, or each head, alone"
             )
         own = x.narrow(-1, self.start, self.size) if replicated else x
-        out, bias = wait(all_reduce(compute(own), group, overwrite=True), x.device), self.module.bias
+        out = wait(all_reduce(compute(binding, own), group, overwrite=True), x.device)
+        bias = vars(self.module).get("bias")
         return out if bias is None else out + bias.to(out.dtype)
 
 
@@ -144,8 +140,8 @@ class Vocabulary(Cut):
     dims: ClassVar = {"weight": 0}
     kind = nn.Embedding
 
-    def compute(self, x: Tensor) -> Tensor:
-        self._weight(x)  # puts this rank's rows where the table's own forward reads them
+    def compute(self, binding: Binding, x: Tensor) -> Tensor:
+        binding.bind_cut(self)
         table, padding = self.module, self.module.padding_idx
         held = padding is not None and self.start <= padding < self.start + self.size
         vars(table)["padding_idx"] = padding - self.start if held else None
@@ -154,9 +150,9 @@ class Vocabulary(Cut):
         finally:
             vars(table)["padding_idx"] = padding
 
-    def forward(self, compute: Compute, x: Tensor, group: Group, replicated: bool) -> Tensor:
+    def forward(self, compute: Local, binding: Binding, x: Tensor, group: Group, replicated: bool) -> Tensor:
         own, elsewhere = locate(x, self.start, self.size)
-        rows = compute(own).masked_fill(elsewhere.unsqueeze(-1), 0)
+        rows = compute(binding, own).masked_fill(elsewhere.unsqueeze(-1), 0)
         return wait(all_reduce(rows, group, overwrite=True), x.device)
 
 

@@ -63,7 +63,7 @@ def follow(adapter: nn.Module, cut: Cut) -> None:
     def adapted(x: Tensor, **options: Any) -> Tensor:
         if options.get("adapter_names") is not None:
             raise ValueError("a parallel model does not take adapter_names: choose one adapter with set_adapter")
-        return cut.adapted(forward, x)
+        return cut(x, forward)
 
     adapter.forward = adapted
 

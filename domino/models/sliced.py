@@ -1,6 +1,5 @@
 """What stands in for the `forward` of a parallel model: it checks the call, binds parameters and runs the slices."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn, TypeVar
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from domino.models import fsdp, hooks
 from domino.models.agreement import agree, exchange
-from domino.models.binding import Binding, Setting
+from domino.models.binding import Binding, Places, Setting
 from domino.models.compare import InFloat32, error, input_errors, watched
 from domino.models.layers import Cut
 from domino.models.layout import Layout, Place
@@ -33,7 +32,7 @@ class Sliced:
         self.device = layout.device
         self._modules: list[nn.Module] = []
         self._structure: list[Any] | None = None
-        self._places: dict[nn.Module | None, list[Place]] = {}
+        self._places = Places(model, layout)
         self._last_uncut: list[Place] = []
         self._hooked = False
         self._check: InFloat32 | None = None
@@ -79,19 +78,11 @@ class Sliced:
         if gone := [cut.name for cut in layout.cuts if cut.module not in present]:
             raise ValueError(f"{gone[0]} was added or replaced after parallelize: change the model first")
         layout.adopt(self.model)
-        own = {place for cut in layout.cuts for place in cut.places}
-        units: dict[nn.Module, nn.Module | None] = {}
-        self._places, self._hooked = defaultdict(list), False
-        for name, module in self.model.named_modules():
-            if module is not self.model:
-                if fsdp.is_unit(module):
-                    units[module] = module
-                    fsdp.share_among_slices(module, layout)
-                self._hooked |= hooks.guard(module, name)
-            units |= dict.fromkeys(module.children(), unit := units.get(module))
-            held = [(module, key) for key, parameter in module._parameters.items() if parameter is not None]
-            self._places[unit] += [place for place in held if place not in own]
-        uncut = [place for places in self._places.values() for place in places if place not in layout.cut_at]
+        self._places, self._hooked = Places(self.model, layout), False
+        for name, module in list(self.model.named_modules())[1:]:
+            fsdp.share_among_slices(module, layout)
+            self._hooked |= hooks.guard(module, name)
+        uncut = [place for places in self._places.of_unit.values() for place in places if place not in layout.cut_at]
         self._last_uncut = [(module, key) for module, key in uncut if getattr(module, key).requires_grad][-1:]
         self._modules = list(self.model.modules())
         self._structure = self._structure_now()
@@ -103,7 +94,7 @@ class Sliced:
         gain = self.group.size if may_keep else 1
         with Binding(self.layout, self._places, gain, gathered, settings, self._check) as binding:
             trained = [x for x in tensors_in(inputs) if x.requires_grad]
-            stand_ins = binding.bind(self._places[None], trained)
+            stand_ins = binding.bind(self._places.of_unit[None], trained)
             yield map_tensors(lambda x: stand_ins.get(x, x), inputs) if trained else inputs
 
     @property

@@ -22,6 +22,9 @@ from domino.scheduler import Step, run
 
 T = TypeVar("T")
 
+_HOST = torch.default_generator
+_APART = 2**32  # above this bit a seed holds the count of seedings, and below it a hash, which is all that a CPU uses
+
 
 def _fixed_state(device: torch.device) -> tuple[Any, ...]:
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
@@ -29,12 +32,12 @@ def _fixed_state(device: torch.device) -> tuple[Any, ...]:
 
 
 class Task(greenlet):
-    """One slice's run. It is `apart` from a column linear to the next collective, while ranks hold different units."""
+    """One slice's run."""
 
     def __init__(self, work: Callable[[], Any], device: torch.device) -> None:
         super().__init__(work)
         self.gr_context = contextvars.copy_context()
-        self.device, self.apart = device, False
+        self.device = device
         self._outside, self._fixed = Modes.now(), _fixed_state(device)
 
     def pause(self) -> None:
@@ -46,6 +49,9 @@ class Task(greenlet):
             )
         assert self.parent is not None
         inside = Modes.now()
+        if inside == self._outside:
+            self.parent.switch()
+            return
         self._outside.set()
         try:
             self.parent.switch()
@@ -88,17 +94,19 @@ def wait(step: Step[T], device: torch.device) -> T:
             if task is not None:
                 task.pause()
     except StopIteration as stop:
-        if task is not None:
-            task.apart = False
         _seed(device, count + 1, None)
         return stop.value
 
 
 def draw_apart(device: torch.device, rank: int) -> None:
     """Until the next `wait`, each rank draws random numbers of its own."""
-    if (task := current()) is not None:
-        task.apart = True
-    _seed(device, _seedings() + 1, rank)
+    if not is_apart():
+        _seed(device, _seedings() + 1, rank)
+
+
+def is_apart() -> bool:
+    """Says whether this slice is between a column linear and the next collective, where ranks hold different units."""
+    return _HOST.initial_seed() & _APART > 0
 
 
 def draw_alike(device: torch.device) -> None:
@@ -115,18 +123,21 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 
 def _seedings() -> int:
-    return torch.initial_seed() >> 32
+    return _HOST.initial_seed() >> 33
 
 
 def _seed(device: torch.device, count: int, rank: int | None) -> None:
-    count %= 2**32
-    seed = count << 32 | hash((count, 0 if rank is None else rank + 1)) % 2**32  # a CPU uses only the lower half
-    for generator in _generators(device):
-        generator.manual_seed(seed)
+    count %= 2**31
+    seed = count << 33 | hash((count, 0 if rank is None else rank + 1)) % 2**32
+    if rank is not None:
+        seed |= _APART
+    _HOST.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
-    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+    return [_HOST, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
 
 
 @contextmanager

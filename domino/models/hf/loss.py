@@ -11,6 +11,7 @@ from torch import Tensor
 
 from domino.group import Group
 from domino.models.layers import locate
+from domino.private import entry
 from domino.scheduler import Step
 
 
@@ -18,12 +19,12 @@ def gather(own: Tensor, group: Group, sizes: Sequence[int]) -> Step[Tensor]:
     """All ranks' `own`, joined along the last dim."""
     pending = group.all_gather(own.detach().flatten(0, -2), sizes, 1)
     yield
-    return _Gathered.apply(own, pending.wait().unflatten(0, own.shape[:-1]), sum(sizes[: group.rank]))
+    return _gathered(own, pending.wait().unflatten(0, own.shape[:-1]), sum(sizes[: group.rank]))
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, group: Group, sizes: Sequence[int]) -> Step[Tensor]:
     """Each token's loss. Ranks exchange two numbers a token: their logits' log-sum-exp, and the label's logit."""
-    own = _Summary.apply(logits, *locate(labels.unsqueeze(-1), sum(sizes[: group.rank]), sizes[group.rank]))
+    own = _summary(logits, *locate(labels.unsqueeze(-1), sum(sizes[: group.rank]), sizes[group.rank]))
     del logits
     both = yield from gather(own, group, [2] * group.size)
     return both[..., 0::2].logsumexp(-1) - both[..., 1::2].sum(-1)
@@ -55,3 +56,6 @@ class _Summary(torch.autograd.Function):
         logs, labels, elsewhere = ctx.saved_tensors
         of_sum, of_target = grad.split(1, -1)
         return logs.exp().mul_(of_sum).scatter_add_(-1, labels, of_target.masked_fill(elsewhere, 0)), None, None
+
+
+_gathered, _summary = entry(_Gathered), entry(_Summary)
