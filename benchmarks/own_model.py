@@ -1,10 +1,11 @@
 """Times training steps of one transformers Llama under `domino.parallelize` and under transformers' own tp_plan.
 
-    python benchmarks/own_model.py                # 2 CPU ranks on the reference link, about 3 minutes
+    python benchmarks/own_model.py                # 2 CPU ranks on the reference link, about 4 minutes
     torchrun --nproc-per-node 8 benchmarks/own_model.py --link inf --bf16 --hidden-size 4096 --seq-length 4096
 
 All load the same weights and take the same batch, loss and fused AdamW. They take turns, one step each per round, and
 the figures are medians and quartiles of each round's ratios. The baseline is ours, unsplit, with communication off.
+The last two rows train only LoRA adapters of rank 16 on every linear, with PEFT.
 """
 
 import argparse
@@ -37,7 +38,7 @@ from megatron.launch import startup
 from megatron.parallel.host_group import from_all_ranks
 from megatron.parallel.mesh import Mesh
 
-BASELINE, PEER = "baseline", "tp_plan"
+BASELINE, PEER, LORA = "baseline", "tp_plan", " with LoRA"
 SPLITS: tuple[SplitDim, ...] = ("none", "batch", "seq")
 HEAD_WIDTH = 64
 
@@ -60,6 +61,7 @@ def arguments() -> argparse.ArgumentParser:
 
 
 def load(args: argparse.Namespace, mesh: Mesh) -> dict[str, Any]:
+    from peft import LoraConfig, get_peft_model
     from transformers import LlamaConfig, LlamaForCausalLM, logging
     from transformers.distributed import DistributedConfig
 
@@ -80,8 +82,15 @@ def load(args: argparse.Namespace, mesh: Mesh) -> dict[str, Any]:
             LlamaForCausalLM(config).save_pretrained(own)
         folder = from_all_ranks(own)[0]
         read: Any = partial(LlamaForCausalLM.from_pretrained, folder, dtype=torch.bfloat16 if args.bf16 else "auto")
-        models = {PEER: read(distributed_config=DistributedConfig(tp_size=mesh.tp.size))}
-        models |= {dim: domino.parallelize(read(), mesh.tp, dim).to(mesh.device) for dim in SPLITS}
+
+        def cut(name: Any) -> Any:
+            if name == PEER:
+                return read(distributed_config=DistributedConfig(tp_size=mesh.tp.size))
+            return domino.parallelize(read(), mesh.tp, name).to(mesh.device)
+
+        models = {name: cut(name) for name in (PEER, *SPLITS)}
+        for name in (PEER, "batch"):
+            models[name + LORA] = get_peft_model(cut(name), LoraConfig(r=16, target_modules="all-linear"))
         slowest(0.0, mesh.device)
     return models
 
@@ -161,8 +170,11 @@ def summary(args: argparse.Namespace, results: dict[str, Any], ranks: int) -> st
     lines += ["", f"| Contender | Seconds a step | Share of the baseline | Speed against {PEER} |", "|---|---|---|---|"]
     for name in rounds[0]:
         seconds = Quartiles.of(each[name] for each in rounds).median
-        share, gain = speed(rounds, name, BASELINE), speed(rounds, name, PEER)
-        lines.append(f"| {name} | {seconds:.2f} | {share:.0%} | {gain:.2f} |")
+        if name.endswith(LORA):  # the baseline does other work
+            lines.append(f"| {name} | {seconds:.2f} | | {speed(rounds, name, PEER + LORA):.2f} |")
+        else:
+            share, gain = speed(rounds, name, BASELINE), speed(rounds, name, PEER)
+            lines.append(f"| {name} | {seconds:.2f} | {share:.0%} | {gain:.2f} |")
     return "\n".join(lines)
 
 
@@ -177,7 +189,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--hidden-size must be a multiple of {HEAD_WIDTH * ranks}, and --vocab-size of {ranks}.")
     if args.json and not args.json.parent.is_dir():
         raise UserError(f"--json names a file in {args.json.parent}, which is not a folder.")
-    if missing := [name for name in ("transformers", "accelerate") if find_spec(name) is None]:
+    if missing := [name for name in ("transformers", "accelerate", "peft") if find_spec(name) is None]:
         raise UserError(f"transformers' tp_plan cannot run: pip install {' '.join(missing)}")
     if not launched:
         private_link.launch(__file__, argv, ranks, private=limited)

@@ -1,6 +1,7 @@
-"""The example on a real model, and the benchmark at a tiny size."""
+"""The examples on a real model, and the benchmark at a tiny size."""
 
 import json
+import os
 import re
 import runpy
 import subprocess
@@ -55,12 +56,39 @@ def test_the_example_checks_its_files_before_it_trains(tmp_path, capsys):
         assert words in capsys.readouterr().err
 
 
+def test_the_sft_example_tunes_an_adapter_that_peft_loads(tmp_path):
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    except OSError as error:
+        pytest.skip(f"cannot download {MODEL}: {error}")
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who waits?"}]
+    messages.append({"role": "assistant", "content": "Nobody. Slices take turns."})
+    (tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': messages})}\n" * 8)
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 4"
+    flags = f"--data {tmp_path}/chats.jsonl --out {tmp_path}/adapter --steps 2 --length 48"
+    command = [sys.executable, *launch.split(), ROOT / "examples" / "sft_lora.py", *flags.split()]
+    variables = {"PYTHONPATH": str(ROOT), "HF_DATASETS_CACHE": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    log = json.loads((tmp_path / "adapter/checkpoint-2/trainer_state.json").read_text())["log_history"]
+    model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
+    ids = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"]
+    with torch.no_grad():
+        with model.disable_adapter():
+            assert model(ids, labels=ids).loss.item() == pytest.approx(log[0]["loss"], rel=1e-4)
+        assert model(ids, labels=ids).loss.item() < log[1]["loss"] < log[0]["loss"]
+
+
 def test_the_benchmark_times_contenders_that_compute_the_same_loss(tmp_path):
     flags = f"--link inf --rounds 2 --num-layers 1 --hidden-size 128 --seq-length 16 --json {tmp_path}/results"
     command = [sys.executable, ROOT / "benchmarks" / "own_model.py", *flags.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "results").read_text())
-    assert [list(each) for each in results["rounds"]] == [["baseline", "tp_plan", "none", "batch", "seq"]] * 2
+    names = ["baseline", "tp_plan", "none", "batch", "seq", "tp_plan with LoRA", "batch with LoRA"]
+    assert [list(each) for each in results["rounds"]] == [names] * 2
     assert results["losses"]["seq"] == pytest.approx(results["losses"]["tp_plan"], rel=1e-5)
     assert "Speed against tp_plan" in done.stdout
