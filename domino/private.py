@@ -182,9 +182,9 @@ def changes_an_argument(operator: Any) -> bool:
     return operator._schema.is_mutable
 
 
-def reshaped_result(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Reshapes a new tensor that nothing else uses, as `matmul` does, so that autograd does not count it as a view."""
-    return _unsafe_view(x, shape)
+def only_accumulates(leaf: Any) -> bool:
+    """Says whether the running backward pass would do nothing with a leaf's gradient but add it to `.grad`.
 
-
-_unsafe_view = torch.ops.aten._unsafe_view.default._op
+    It would not under `autograd.grad` or `backward(inputs=...)`, or if the leaf has hooks.
+    """
+    return not (leaf._backward_hooks or leaf._post_accumulate_grad_hooks) and torch.autograd._is_checkpoint_valid()

@@ -28,7 +28,7 @@ from domino.models.layers import Cut, Vocabulary
 from domino.models.layout import Layout, Place
 from domino.models.parts import local, recut
 from domino.models.tasks import Task
-from domino.private import after_backward, dtensor_like, entry, in_backward, local_tensor, reshaped_result
+from domino.private import after_backward, dtensor_like, entry, in_backward, local_tensor, only_accumulates
 
 Setting = tuple[dict[str, Any], str, Any]  # an object's `__dict__`, a key, and the value that it has during the passes
 
@@ -59,15 +59,6 @@ class Places:
                 self.of_cut |= dict.fromkeys(run, together)
 
 
-class _Shared:
-    """What the cut linears of one forward pass make once and use several times."""
-
-    def __init__(self) -> None:
-        self.weights: dict[tuple[Cut, torch.dtype | None], Tensor] = {}
-        self.input: Tensor | None = None  # the latest
-        self.matrix: Any = None  # and its view as a matrix
-
-
 class Binding:
     def __init__(
         self,
@@ -87,7 +78,7 @@ class Binding:
         self._settings, self._old = settings, [(table, key, table[key]) for table, key, _ in settings]
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._shown: list[Setting] = []
-        self._shared: _Shared | None = _Shared()  # only during forward
+        self._shared: dict[tuple[Cut, torch.dtype | None], Tensor] | None = {}  # only during forward
 
     def __enter__(self) -> "Binding":
         # A checkpoint around the whole model calls it again during backward. Otherwise only a failed pass leaves one.
@@ -182,26 +173,20 @@ class Binding:
         """Applies a cut linear's weight, and its bias if it is `biased`.
 
         The slices share the weight's transpose, and under autocast its cast, which PyTorch shares only for a leaf.
-        Linears with one input share its view as a matrix. That saves the host about what DTensor gradients cost it.
         """
         held = vars(cut.module)
         if "weight" not in held:
             self.bind(self.places.of_cut[cut])
-        weight = held["weight"]
-        if not (torch.is_grad_enabled() and x.ndim > 1 and x.is_contiguous() and x.numel()):
+        weight, shared = held["weight"], self._shared
+        if shared is None or not (weight.requires_grad and torch.is_grad_enabled()):
             return F.linear(x, weight, held["bias"] if biased else None)
-        shared = _Shared() if self._shared is None else self._shared
         kind = "cuda" if x.is_cuda else "cpu"
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        transposed = shared.weights.get((cut, dtype))
-        if transposed is None:
-            if dtype is not None and weight.dtype == torch.float32 and weight.requires_grad:
-                weight = weight.to(dtype)
-            transposed = shared.weights[cut, dtype] = weight.t()
-        if x is not shared.input:
-            shared.input, shared.matrix = x, x.flatten(0, -2)
-        out = torch.addmm(held["bias"], shared.matrix, transposed) if biased else torch.mm(shared.matrix, transposed)
-        return reshaped_result(out, (*x.shape[:-1], -1))
+        ready = shared.get((cut, dtype))
+        if ready is None:
+            ready = weight.to(dtype) if dtype is not None and weight.dtype == torch.float32 else weight
+            ready = shared[cut, dtype] = ready if biased else ready.t()
+        return F.linear(x, ready, held["bias"]) if biased else torch.matmul(x, ready)
 
     def output(self, x: Tensor, holders: int, beside: Sequence[Tensor] = ()) -> Tensor:
         """Marks an output of which `holders` ranks have computed the same thing from the same gradients' sums.
@@ -237,8 +222,23 @@ class StandIns(torch.autograd.Function):
         for index, own in enumerate(grads):
             if own is not None:
                 own = own.contiguous() if gain == 1 else own.contiguous() / gain
-                grads[index] = own if dtensors[index] is None else dtensor_like(dtensors[index], own)
+                grads[index] = own if dtensors[index] is None else _hand_over(dtensors[index], own)
         return None, *grads
+
+
+def _hand_over(parameter: Any, own: Tensor) -> Tensor | None:
+    """Returns a part of a parameter's gradient as a DTensor for autograd, or adds it to `.grad` and returns None.
+
+    Autograd would add it through DTensor's dispatch, which takes the host several times as long.
+    """
+    held = parameter.grad
+    if not only_accumulates(parameter) or (held is not None and held.placements != parameter.placements):
+        return dtensor_like(parameter, own)
+    if held is None:
+        parameter.grad = dtensor_like(parameter, own)
+    else:
+        local_tensor(held).add_(own)
+    return None
 
 
 class _Output(torch.autograd.Function):

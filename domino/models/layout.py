@@ -17,7 +17,7 @@ from domino.group import Group
 from domino.models import lora
 from domino.models.agreement import digest, exchange
 from domino.models.layers import Cut, cuts_of
-from domino.models.parts import cut_like, sendable, template
+from domino.models.parts import cut_like, template
 
 if TYPE_CHECKING:
     from domino.models.binding import Binding
@@ -95,21 +95,23 @@ class Layout:
                 )
             new = {tensor: self._first_ranks(name, tensor, dims.get(tensor)) for name, tensor in named}
             for each in module.modules():
-                for key, parameter in list(each.named_parameters(recurse=False, remove_duplicate=False)):
-                    if parameter in new:
-                        setattr(each, key, new[parameter])
+                for key, tensor in (*each._parameters.items(), *each._buffers.items()):
+                    if tensor is not None and tensor in new:
+                        setattr(each, key, new[tensor])
         for adapter, cut in adapters.items():
             lora.follow(adapter, cut)
 
     def _first_ranks(self, name: str, tensor: Tensor, dim: int | None) -> Tensor:
-        """Returns a DTensor to replace a parameter. A buffer is overwritten, and stays a plain tensor."""
+        """Returns a DTensor to replace a parameter, or a plain tensor to replace a buffer, on the mesh's GPU if any."""
         assert self.mesh is not None
-        whole = sendable(tensor.detach(), self.group).contiguous()
+        whole = tensor.detach().contiguous()
+        if whole.is_cpu:
+            whole = whole.to(self.mesh.device_type)
         if self.group.size > 1 and not tensor.is_meta:
             dist.broadcast(whole, self.group.ranks[0], self.group.process_group)
         if not isinstance(tensor, nn.Parameter):
-            return tensor if whole.data_ptr() == tensor.data_ptr() else tensor.copy_(whole)
-        parameter = nn.Parameter(cut_like(template(whole, self.mesh, dim), whole, tensor.device), tensor.requires_grad)
+            return whole
+        parameter = nn.Parameter(cut_like(template(whole, self.mesh, dim), whole, whole.device), tensor.requires_grad)
         vars(parameter).update(vars(tensor))
         if dim is not None:
             tensor.data = tensor.new_empty(0)  # frees the whole now, and not when all parts have been made

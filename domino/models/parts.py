@@ -91,7 +91,7 @@ def gathered(x: Tensor) -> Tensor:
 
 
 def sendable(x: Tensor, group: Group) -> Tensor:
-    """Returns `x` on a device that the group can send from. A model that no GPU can hold is cut on the host."""
+    """Returns `x` on a device that the group can send from."""
     on_gpu = x.is_cpu and group.size > 1 and backend_of(group.process_group) == "nccl"
     return x.cuda() if on_gpu else x
 

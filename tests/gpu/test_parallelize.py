@@ -37,7 +37,7 @@ def llama(dim, lora=False):
 
 
 def train(make, wrap):
-    """Takes two steps, and returns how often the host waited for the device in the second."""
+    """Takes two steps, and returns how often the second read the device."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.nn.parallel import DistributedDataParallel
@@ -49,14 +49,12 @@ def train(make, wrap):
     torch.manual_seed(0)
     whole, options, loss_of = make()
     start, replica, replicas = copy.deepcopy(whole.state_dict()), mesh["dp"].get_local_rank(), mesh["dp"].size()
-    model = called = domino.parallelize(copy.deepcopy(whole), mesh["tp"], **options)  # on the host
+    model = called = domino.parallelize(copy.deepcopy(whole), mesh["tp"], **options)  # from the host
     if wrap == "fsdp":
         for unit in (*(model.blocks if "row" in options else model.get_decoder().layers), model):
             fully_shard(unit, mesh=mesh["dp"])
     elif wrap == "ddp":
-        called = DistributedDataParallel(model.cuda(), device_mesh=mesh["dp"])
-    else:
-        model.cuda()
+        called = DistributedDataParallel(model, device_mesh=mesh["dp"])
     ours, theirs = (torch.optim.SGD(each.parameters(), lr=0.5) for each in (model, whole))
     for step in (0, 2):
         with device.counting() as counts:
@@ -72,8 +70,9 @@ def train(make, wrap):
         theirs.step()
         theirs.zero_grad()
     assert_same_weights(model, whole, start)
-    print(dict(counts))
-    return counts["host_waits"]
+    with device.counting() as one_read:
+        loss.cpu()
+    return counts["host_waits"] / one_read["host_waits"]
 
 
 def clip_as_pytorch_does(model, norm):

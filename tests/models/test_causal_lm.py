@@ -161,11 +161,19 @@ def evaluate(dim):
     embeds.requires_grad_()
     grads = [torch.autograd.grad(each(inputs_embeds=embeds, labels=tokens()).loss, embeds) for each in (model, whole)]
     assert_close(grads[0][0], grads[1][0])
+    weights = [each.model.layers[0].self_attn.k_proj.weight for each in (model, whole)]
+    grads = [torch.autograd.grad(padded_loss(each), weight) for each, weight in zip((model, whole), weights)]
+    assert_close(full(grads[0][0]), grads[1][0])
     assert all(parameter.grad is None for parameter in model.parameters())
+    for each, weight in zip((model, whole), weights):
+        weight.register_hook(lambda grad: 2 * grad)
+        each.lm_head.weight.register_post_accumulate_grad_hook(lambda x: x.grad.neg_() is None or None)
+        padded_loss(each).backward()
+    assert_same_gradients(model, whole)
 
 
 @pytest.mark.parametrize("dim", ["batch", pytest.param("seq", marks=slow)])
-def test_evaluation_and_the_gradient_of_an_input(on_ranks, dim):
+def test_evaluation_autograd_grad_and_hooks_on_parameters(on_ranks, dim):
     on_ranks(evaluate, dim)
 
 

@@ -19,6 +19,9 @@ CPU = torch.device("cpu")
 WITHOUT_VALUES = """empty empty_like empty_strided new_empty new_empty_strided empty_permuted record_stream
     _local_scalar_dense _unsafe_view set_ resize_ is_pinned _pin_memory is_same_size"""
 
+WRAPPERS = ("DTensor", "AsyncCollectiveTensor")
+MADE_OF_OPERATORS = ("_c10d_functional", "_dtensor", "fsdp")  # their kernels call others, which must be seen
+
 
 def install():
     """Enters the mode in this thread and in every later one. Autograd's threads inherit it by themselves."""
@@ -39,6 +42,11 @@ class Values(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if any(kind.__name__ in WRAPPERS for kind in types):
+            return NotImplemented  # the subclass unwraps its tensors, and the operator comes here again
+        if func.namespace in MADE_OF_OPERATORS and "cuda" in device_types((*args, *kwargs.values())):
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
         if not computes_values(func):
             return func(*args, **kwargs)
         places = device_types((*args, *kwargs.values()))

@@ -117,7 +117,8 @@ class Backbone(Sliced):
             counted = None if targets is None else targets != IGNORED
             eager, settings = self._config._attn_implementation == "eager", self._attention(sequence.IMPLEMENTATION)
             sequences = sequence.Sequences(positions, host.get("attention_mask"), counted, eager, self.device)
-            inputs.pop("attention_mask", None)
+            # The slices' attention ignores it. With none, transformers would read the device to look for documents.
+            inputs["attention_mask"] = torch.ones(rows, length, dtype=torch.bool, device=self.device)
             inputs.setdefault("position_ids", torch.arange(length, device=self.device)[None])
         elif self._adaptive_rope and "position_ids" in inputs and len(pieces) > 1:
             raise ValueError(f"{self._adaptive_rope} follows each slice's last position: pass no position_ids")
