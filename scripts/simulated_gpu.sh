@@ -14,7 +14,7 @@ venv=${GPU_VENV:-$root/.venv-gpu-$version}
 if [ -z "${GPU_VENV:-}" ] && ! [ "$venv/installed" -nt "$root/pyproject.toml" ]; then
     echo "Installing into $venv. The first time, this takes a few minutes." >&2
     [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
-    "$venv/bin/pip" install --quiet --no-compile "torch==$version" pytest --editable "$root"
+    "$venv/bin/pip" install --quiet --no-compile "torch==$version" pytest transformers peft --editable "$root"
     touch "$venv/installed"
 fi
 venv=$(cd "$venv" && pwd)
