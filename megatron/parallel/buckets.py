@@ -44,7 +44,10 @@ class Bucket:
         master_dtype = torch.promote_types(like.dtype, torch.float32)
         shared = self.stage == 0 and master_dtype == like.dtype
         self.master = self.weights if shared else like.new_zeros(shard_size, dtype=master_dtype)
-        self.grad_shard = like.new_zeros(shard_size if grad_dtype else 0, dtype=grad_dtype)
+        # Stage 1 has no more use for the whole gradients once they are sent, so their sum comes back in their place.
+        grads_size = max(whole_size, shard_size) if self.stage == 1 else shard_size
+        self._kept_grads = like.new_zeros(grads_size if grad_dtype else 0, dtype=grad_dtype)
+        self.grad_shard = self._kept_grads[:shard_size]
 
         self._grads: Tensor | None = None
         self._current = True  # the whole weights are in memory, and are the master's
@@ -56,7 +59,7 @@ class Bucket:
         self._codec: Codec | None = None
         self._free_weights()
         if self.stage < 2 and grad_dtype:
-            self._attach(self.grad_shard if self.stage == 0 else like.new_zeros(whole_size, dtype=grad_dtype))
+            self._attach(self._kept_grads)
 
     @property
     def params_held(self) -> int:
@@ -102,9 +105,7 @@ class Bucket:
             self._current = False
 
     def zero_grads(self) -> None:
-        self.grad_shard.zero_()
-        if self.stage == 1 and self._grads is not None:
-            self._grads.zero_()
+        self._kept_grads.zero_()
 
     def open_grads(self) -> None:
         """Gives every parameter a `.grad` that backward adds to in place."""
@@ -139,7 +140,11 @@ class Bucket:
         The reduce-scatter of a step's last micro-batch is followed by the sum over replicas. An exact one is in place.
         """
         if self._scattering is not None:
-            self.grad_shard += self._scattering.wait()[: len(self.grad_shard)]
+            arrived = self._scattering.wait()[: len(self.grad_shard)]
+            if self.stage == 1:
+                self.grad_shard.copy_(arrived)
+            else:
+                self.grad_shard += arrived
             self._scattering = None
             if self._final:
                 coded = self.replicas.with_codec(self._codec).coded(self.grad_shard)

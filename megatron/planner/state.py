@@ -9,7 +9,7 @@ from megatron.spec import muon
 from megatron.spec.buckets import lay_out
 from megatron.spec.load import Load
 from megatron.spec.model import Branch, Unit
-from megatron.spec.weights import Position, Rectangle
+from megatron.spec.weights import Position, Rectangle, Stack
 
 
 class BucketPlan(NamedTuple):
@@ -35,15 +35,15 @@ class State(NamedTuple):
     @classmethod
     def of(cls, buckets: Iterable[tuple[int, BucketPlan]], load: Load) -> "State":
         """Each bucket comes with how many there are of it."""
-        whole = master = whole_gradients = shard = matrices = 0
+        whole = master = gradients = shard = matrices = 0
         for count, bucket in buckets:
             whole += count * bucket.whole * (bucket.stage < 3)
             master += count * bucket.shard * (bucket.stage > 0 or load.wide_element > load.element)
-            whole_gradients += count * bucket.whole * (bucket.stage == 1)
+            gradients += count * (max(bucket.whole, bucket.shard) if bucket.stage == 1 else bucket.shard)
             shard += count * bucket.shard
             matrices += count * bucket.matrices
         moments = len(load.config.moments(True)) * matrices + len(load.config.moments(False)) * (shard - matrices)
-        gradients = (whole_gradients + shard) * load.gradient_element * load.config.run.runs_backward
+        gradients *= load.gradient_element if load.config.run.runs_backward else 0
         return cls(whole * load.element, master * load.wide_element, gradients, moments * load.wide_element)
 
 
@@ -73,4 +73,9 @@ def placed(part: Unit | Branch, layout: Layout, tp_rank: int) -> list[tuple[Rect
 
 @lru_cache(maxsize=1024)
 def _placed(unit: Unit | Branch, position: Position) -> list[tuple[Rectangle, ...]]:
-    return [position.place(stack) for stack in unit.parameters() if stack and stack[0].role != "buffer"]
+    return [position.place(stack) for stack in _parameters(unit)]
+
+
+@lru_cache(maxsize=256)
+def _parameters(unit: Unit | Branch) -> list[Stack]:
+    return [stack for stack in unit.parameters() if stack and stack[0].role != "buffer"]

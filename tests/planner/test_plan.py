@@ -232,6 +232,12 @@ def test_the_plan_shows_each_ranks_heads_layers_and_experts_and_each_classes_sha
     ]
 
 
+def test_zero_1_holds_what_megatron_documents():
+    config = job(f"{LLAMA_8B} --zero-stage 1")
+    (rank,) = RankPlan.all_of(config, Layout.of(config, 8))
+    assert sum(rank.state) / 8_030_261_248 == pytest.approx(6 + 12 / 8, rel=1e-4)
+
+
 def test_when_nothing_fits_the_smallest_need_is_named():
     with pytest.raises(UserError, match=r"the smallest needs 1\d\.\d\d GiB"):
         dry_run(job(f"{LLAMA_8B} --gpu-memory 8"))
