@@ -142,8 +142,43 @@ def torchtitan() -> Iterator[Run]:
         yield Run(f"{name}, {ranks} H100s", seconds, step_time(config, gpu).seconds)
 
 
+def with_experts() -> Iterator[Run]:
+    """NVIDIA's runs of Qwen3's mixtures on H100s, from the documentation of NVIDIA-NeMo/Megatron-Bridge.
+
+    Their routers are forced to be even. They did not slice, and ran their experts eagerly. Those with HybridEP send a
+    token to another node once, where we send it to each rank, and the others send it once for each expert.
+    """
+    small = f"""{QWEN_MOE_SHORT} --num-layers 48 --padded-vocab-size 151936 --micro-batch-size 1 --zero-stage 1
+        --input-split-dim none --cuda-graphs off --global-batch-size 1024 --expert-model-parallel-size 16"""
+    fp8, paired = "--fp8-format hybrid", "--pair-micro-batches on"
+    pipeline = "--pipeline-model-parallel-size {} --num-virtual-stages-per-pipeline-rank {}"
+    piped = f"{small} {fp8} {pipeline.format(2, 24)} --expert-model-parallel-size 8 --micro-batch-size 2"
+    large = f"""{small} {fp8} --num-layers 94 --hidden-size 4096 --num-attention-heads 64 --moe-ffn-hidden-size 1536
+        {TP} 2 --sequence-parallel --expert-tensor-parallel-size 1 --expert-model-parallel-size 32
+        {pipeline.format(8, 4)} --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split"""
+
+    def seconds(samples: int, ranks: int, tokens_a_second: int) -> float:
+        return samples * 4096 / ranks / tokens_a_second
+
+    runs = {  # flags, GPUs, seconds
+        "30B-A3B, EP 16, all-to-all, May 2026": (small, 16, 41.3),
+        "30B-A3B, the same, paired": (f"{small} {paired}", 16, 31.3),
+        "30B-A3B, EP 16, HybridEP, July 2026": (small, 16, 24.7),
+        "30B-A3B, HybridEP, paired": (f"{small} {paired}", 16, 21.0),
+        "30B-A3B, EP 16, FP8, release 26.06": (f"{small} {fp8}", 16, seconds(1024, 16, 8826)),
+        "30B-A3B, PP 2 x EP 8, FP8, release 25.11": (f"{piped} --global-batch-size 512", 16, seconds(512, 16, 5275)),
+        "235B-A22B, TP 2 x PP 8 x EP 32, FP8, release 26.04": (
+            f"{large} --global-batch-size 8192",
+            256,
+            seconds(8192, 256, 1686),
+        ),
+    }
+    for name, (flags, ranks, measured) in runs.items():
+        yield Run(f"Qwen3-{name}, {ranks} H100s", measured, step_time(_job(flags, ranks), H100).seconds)
+
+
 def main() -> None:
-    for group in (fitted, held_out, rewritten, megatron, torchtitan):
+    for group in (fitted, held_out, rewritten, megatron, torchtitan, with_experts):
         runs = list(group())
         rows = [[run.name, f"{run.measured:.3f}", f"{run.predicted:.3f}", f"{run.error:+.1%}"] for run in runs]
         print(table([[group.__name__.replace("_", " "), "measured, s", "predicted, s", "error"], *rows]))

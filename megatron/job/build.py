@@ -110,8 +110,9 @@ def prepare(
             print("\n".join(lines), file=sys.stderr, flush=True)
 
     tell(*notices(config), *startup.notices(config, device), *spread_warning(mesh.layout, hosts))
+    gpu_gib = torch.cuda.get_device_properties(device).total_memory / report.GIB if device.type == "cuda" else None
     if config.own_block is None:  # before the model is built, which may run out of memory
-        tell(report.describe(config, config.world_size))
+        tell(report.describe(config, config.world_size, gpu_gib=gpu_gib))
     data = in_turns(
         host_group,
         hosts,
@@ -134,7 +135,7 @@ def prepare(
     if config.own_block is not None:
         stages = host_group.collect(engine.model.own_weights() if mesh.tp.rank == mesh.dp.rank == 0 else {})
         own = host_group.share({layer: stacks for each in stages for layer, stacks in each.items()})
-        tell(report.describe(config, config.world_size, engine.parts.spec.with_weights(own)))
+        tell(report.describe(config, config.world_size, engine.parts.spec.with_weights(own), gpu_gib))
     restored = checkpoints.restore(engine) or {}
     progress = Progress(**{each.name: restored[each.name] for each in fields(Progress) if each.name in restored})
     tell(*engine.parts.kernels.notices, *filter(None, [mesh.codec_notice]), *data.notices, *checkpoints.notices)

@@ -13,7 +13,7 @@ from megatron.config.parallel import Compression
 from megatron.errors import UserError
 from megatron.planner.cluster import Cluster
 from megatron.planner.report import GIB, aligned, size_text
-from megatron.planner.search import CHUNKS, UNSET, Candidate, Search
+from megatron.planner.search import CHUNKS, QUICK, THOROUGH, UNSET, Candidate, Search, per_micro_batch
 from megatron.planner.step import IDLE
 from megatron.spec.model import ModelSpec, flops_per_token
 from megatron.spec.schedule import Overlap
@@ -21,8 +21,13 @@ from megatron.spec.timetable import Timetable
 
 LINK_AXES = ("TP", "CP", "EP", "DP", "PP")
 WORTH_ROUNDING = 1.05  # times the speed
+# The least and the most that the runs with experts of benchmarks/recorded.py took, as multiples of their prediction.
+WITH_EXPERTS = {"half precision": (0.8, 1.5), "FP8": (0.8, 2.8)}
 ALWAYS = (*fit.AXES, "micro_batch_size", "zero_stage", "input_split_dim")
-CHOSEN = ("input_split_count", "activation_sharding", "keep_gathered_activations", "recompute_granularity", *UNSET)
+CHOSEN = (
+    *("input_split_count", "pair_micro_batches", "pipeline_schedule", "cuda_graphs"),
+    *("activation_sharding", "keep_gathered_activations", "recompute_granularity", *UNSET),
+)
 RESTATED = ("activation_sharding", "recompute_granularity")  # since a shorthand that set them may be dropped
 # The fields that a shorthand fixes, whatever flags follow it.
 SHORTHANDS = {
@@ -31,6 +36,7 @@ SHORTHANDS = {
     "use_megatron_fsdp": ("zero_stage",),
     "recompute_activations": ("recompute_granularity",),
     "checkpoint_activations": ("recompute_granularity", "recompute_num_layers"),
+    "overlap_moe_expert_parallel_comm": ("pair_micro_batches",),
     "no_pipeline_parallel": ("pipeline_model_parallel_size",),
 }
 
@@ -50,6 +56,13 @@ def time_lines(job: Candidate) -> Iterator[str]:
     run = timetable.consumed_after(timetable.iterations) / timetable.full_batch * time.seconds
     mfu = f", MFU {_mfu(job)}" if cluster.peak_tflops else ""
     yield f"{_split(job)}; {_tokens_a_second(job):,.0f} tokens/s{mfu}; the run takes {_duration(run)}"
+    if config.moe.num_experts and cluster.on_gpu:
+        precision = "FP8" if config.compute.fp8_format else "half precision"
+        least, most = WITH_EXPERTS[precision]
+        yield (
+            f"expect {_duration(least * time.seconds)} to {_duration(most * time.seconds)} a step, and more with an "
+            f"uneven router: published runs with experts in {precision} took {least} to {most} times their prediction"
+        )
     yield from _in_eight_bits(job)
 
 
@@ -70,25 +83,46 @@ def _in_eight_bits(job: Candidate) -> Iterator[str]:
         yield f"with {flags}, which rounds what is sent, a step takes {gain}"
 
 
-def fastest(config: Config, cluster: Cluster, gib: float, spec: ModelSpec | None) -> list[Candidate]:
+def fastest(config: Config, cluster: Cluster, gib: float, spec: ModelSpec | None) -> tuple[list[Candidate], list[str]]:
+    """Returns the fastest layouts that fit, and the lines that show them. If --gpu-memory asked, none is an error."""
     search = Search(config, cluster, gib * GIB, spec)
-    if found := search.fastest():
-        return found
-    raise UserError(
-        f"No layout on {config.world_size} ranks fits {USABLE:.0%} of --gpu-memory {gib:g} GiB; the smallest needs "
+    if found := search.fastest(THOROUGH if config.run.gpu_memory else QUICK):
+        return found, list(_layout_lines(config, gib, found))
+    room = f"--gpu-memory {gib:g} GiB" if config.run.gpu_memory else f"{gib:g} GiB"
+    problem = (
+        f"No layout on {config.world_size} ranks fits {USABLE:.0%} of {room}; the smallest needs "
         f"{size_text(search.lowest)}. Raise --world-size, or lower --seq-length."
     )
+    if config.run.gpu_memory:
+        raise UserError(problem)
+    return [], [problem]
 
 
-def layout_lines(config: Config, found: list[Candidate]) -> Iterator[str]:
-    yield f"Layouts that fit {USABLE:.0%} of {config.run.gpu_memory:g} GiB, fastest first:"
-    columns = [_columns(each) for each in found]
+def _layout_lines(config: Config, gib: float, found: list[Candidate]) -> Iterator[str]:
+    further = "" if config.run.gpu_memory else f" (--gpu-memory {gib:.4g} searches further)"
+    yield f"Layouts that fit {USABLE:.0%} of {gib:.4g} GiB, fastest first{further}:"
+    columns, changes = [_columns(each) for each in found], [changes_result(config, each) for each in found]
+    for row, change in zip(columns, changes):
+        if change:
+            row["micro-batch"] = f"*{row['micro-batch']}"
     names = [name for name in columns[0] if any(each[name] for each in columns)]
     yield from aligned([names, *([each[name] for name in names] for each in columns)], ">" * len(names))
+    if change := next(filter(None, changes), None):
+        yield f"* This changes what is learned: {change}."
     yield f"The first is: {flags_of(config, found[0])}"
     if dropped := in_the_way(config, found[0]):
         yield f"Drop {', '.join(dropped)} to use it."
+    if changes[0] and (same := next((each for each, change in zip(found, changes) if not change), None)):
+        drop = f", without {', '.join(dropped)}" if (dropped := in_the_way(config, same)) else ""
+        yield f"The first that learns the same{drop}: {flags_of(config, same)}"
     yield from (line[0].upper() + line[1:] + "." for line in _in_eight_bits(found[0]))
+
+
+def changes_result(config: Config, chosen: Candidate) -> str | None:
+    """Returns why this layout would learn something else than the job as given, or None."""
+    if chosen.config.run.micro_batch_size == config.run.micro_batch_size:
+        return None
+    return per_micro_batch(config)
 
 
 def _columns(each: Candidate) -> dict[str, str]:
@@ -103,9 +137,14 @@ def _columns(each: Candidate) -> dict[str, str]:
         "ETP": str(layout.etp) * bool(config.moe.num_experts),
         "ZeRO": str(layout.zero_stage) + f" in {flags.fsdp_size}" * bool(flags.fsdp_size),
         "sharding": flags.activation_sharding + ", kept" * flags.keep_gathered_activations,
-        "recompute": flags.recompute_granularity or "none",
+        "recompute": f"{flags.recompute_num_layers} layers"
+        if flags.recompute_method
+        else flags.recompute_granularity or "none",
         "micro-batch": str(config.run.micro_batch_size),
         "split": str(flags.input_split_dim),
+        "pairs": "on" if flags.pair_micro_batches == "on" else "",
+        "schedule": "" if flags.pipeline_schedule == "1f1b" else flags.pipeline_schedule,
+        "graphs": "off" if config.compute.cuda_graphs == "off" else "",
         "peak": size_text(each.peak),
         "step": _duration(each.seconds),
         "MFU": _mfu(each),
@@ -120,6 +159,8 @@ def flags_of(config: Config, chosen: Candidate) -> str:
     names = [*ALWAYS, *[fit.ETP] * bool(config.moe.num_experts)]
     names += [name for name in CHOSEN if new[name] != old[name] or name in RESTATED]
     names += ["global_batch_size"] * ("global_batch_size" not in config.given)  # or it would follow the layout
+    if old["pair_micro_batches"] == "auto" and new["pair_micro_batches"] == "off":  # beside a given split, auto is off
+        names.remove("pair_micro_batches")
     if chosen.layout.tp == 1:
         names.remove("activation_sharding")
     new |= {CHUNKS: new[CHUNKS] or 1, fit.ETP: chosen.layout.etp}
@@ -144,7 +185,14 @@ def write_plan(path: str, config: Config, job: Candidate, found: list[Candidate]
         parts = {name.removeprefix("the "): seconds for name, seconds in each.time.parts.items() if seconds}
         return {"step_time_s": each.seconds, "peak_bytes": round(each.peak), "parts_s": parts}
 
-    layouts = [{"flags": flags_of(config, it), "drop": in_the_way(config, it), **figures(it)} for it in found]
+    def change(each: Candidate) -> dict[str, object]:
+        return {
+            "flags": flags_of(config, each),
+            "drop": in_the_way(config, each),
+            "changes_result": changes_result(config, each),
+        }
+
+    layouts = [change(each) | figures(each) for each in found]
     try:
         if (cluster := config.run.cluster_file) and Path(path).exists() and Path(path).samefile(cluster):
             raise UserError(f"--plan-file {path} would overwrite --cluster-file {cluster}. Name another file.")
@@ -165,7 +213,8 @@ def _mfu(job: Candidate) -> str:
 
 def _split(job: Candidate) -> str:
     dim, count = Overlap(job.config, job.layout).split
-    return f"in {count} slices along {dim}" if count > 1 else "unsplit"
+    split = f"in {count} slices along {dim}" if count > 1 else "unsplit"
+    return f"{split}, paired" if job.config.parallel.pair_micro_batches == "on" and job.can_pair else split
 
 
 def _duration(seconds: float) -> str:

@@ -11,7 +11,7 @@ from megatron.config import Config
 from megatron.config.flag import flag, flags_of, option, quoted
 from megatron.config.layout import Axes, Layout
 from megatron.errors import UserError, summary
-from megatron.planner.gpus import GPUS, gpu_named
+from megatron.planner.gpus import GPUS, gpu_named, memory_gib
 
 USUAL_GPU = "H100"
 LARGEST_FILE = 2**16
@@ -43,6 +43,7 @@ class Cluster:
     name: str = flag(help="The device.")
     on_gpu: bool = flag(True, "A GPU runs beside its host; a CPU is its own.")
     peak_tflops: float | None = _speed("For MFU.", default=None)
+    memory_gib: float | None = _speed("What the driver offers of a GPU's memory.", default=None)
     matmul_tflops: float = _speed("Of large matmuls: in half precision on GPUs, and in fp32 on CPUs.")
     attention_tflops: float = _speed("Of causal attention, forward and backward.")
     memory_bandwidth: float = _speed("Of the kernels between matmuls.")
@@ -61,6 +62,7 @@ class Cluster:
         return cls(
             name=name,
             peak_tflops=gpu.tflops,
+            memory_gib=gpu.memory,
             matmul_tflops=MATMUL_SHARE * gpu.tflops,
             attention_tflops=gpu.attention_share * gpu.tflops,
             memory_bandwidth=MEMORY_SHARE * gpu.memory_bandwidth,
@@ -125,6 +127,7 @@ def cluster_of(config: Config) -> tuple[Cluster, list[str]]:
         )
     given = {name: getattr(run, name) for name in ("gpus_per_node", *LINKS)}
     given["peak_tflops"] = config.logging.peak_tflops
+    given["memory_gib"] = run.gpu_memory or cluster.memory_gib or memory_gib(cluster.name)
     cluster = replace(cluster, **{name: value for name, value in given.items() if value is not None})
 
     needed = min(config.world_size, cluster.gpus_per_node) > 1, config.world_size > cluster.gpus_per_node

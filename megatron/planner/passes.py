@@ -123,12 +123,11 @@ def device_seconds(work: Work, cluster: Cluster) -> dict[str, float]:
     """Of both passes. On a GPU the host's part is only what the device waits for."""
     element, memory, operator = work.load.element, cluster.memory_bandwidth * 1e9, cluster.operator_us / 1e6
     slowdown = (FULL_PRECISION if element > 2 else 1) if cluster.on_gpu else max(element / 4, 1)
-    stalled = 0 if work.load.replayed else work.stalled  # in a graph, experts read no counts
     return {
         MATMULS: work.matmuls * slowdown / cluster.matmul_tflops / 1e12 + work.weights / memory,
         ATTENTION: work.attention * slowdown / cluster.attention_tflops / 1e12,
         MEMORY: work.moved / memory + work.operators * KERNEL_GAP * cluster.on_gpu,
-        HOST: (stalled if cluster.on_gpu else work.operators) * operator,
+        HOST: (work.stalled if cluster.on_gpu else work.operators) * operator,
     }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from domino.slices import share
 from megatron.config import Config
+from megatron.config.fit import USABLE
 from megatron.config.layout import WEIGHT_CLASSES, Layout, kv_heads_of
 from megatron.planner.memory import memory, schedule_of
 from megatron.planner.rank import RankPlan
@@ -18,15 +19,18 @@ from megatron.spec.timetable import Timetable
 GIB = 2**30
 
 
-def describe(config: Config, world_size: int, spec: ModelSpec | None = None) -> str:
-    """The model's vocabulary must be known. `spec` is for a model that the flags do not describe in full."""
+def describe(config: Config, world_size: int, spec: ModelSpec | None = None, gpu_gib: float | None = None) -> str:
+    """The model's vocabulary must be known. `spec` is for a model that the flags do not describe in full.
+
+    Given a GPU's memory, the plan says whether the job fits.
+    """
     layout = Layout.of(config, world_size)
     ranks = RankPlan.all_of(config, layout, spec=spec)
     sections = {
         "Model": _model(config, ranks[0].spec),
         "Mesh": _mesh(ranks[0]),
         "Batch": _batch(ranks[0]),
-        "Memory": _memory(ranks),
+        "Memory": _memory(ranks, gpu_gib),
         "Traffic": _traffic(ranks),
         "Weights": _weights(ranks),
     }
@@ -108,7 +112,7 @@ def _batch(rank: RankPlan) -> Iterator[str]:
         yield f"zero-bubble postpones the weight gradients of so many layers and heads, by PP rank: {counts}"
 
 
-def _memory(ranks: list[RankPlan]) -> Iterator[str]:
+def _memory(ranks: list[RankPlan], gpu_gib: float | None) -> Iterator[str]:
     rank = max(ranks, key=lambda each: memory(each).peak)
     used, on_cpu = memory(rank), max(memory(each, gpu=False).peak for each in ranks)
     state, prefetches = used.state, any(bucket.stage == 3 for _, bucket in rank.buckets())
@@ -129,6 +133,23 @@ def _memory(ranks: list[RankPlan]) -> Iterator[str]:
     rows += [["peak", size_text(used.peak), f"estimated; {size_text(on_cpu)} on CPUs"]]
     yield "on the fullest GPU" + (f", at PP rank {rank.pp_rank}" if rank.layout.pp > 1 else "") + ":"
     yield from aligned(rows, "<><")
+    if gpu_gib:
+        yield _verdict(ranks[0], used.peak / GIB, gpu_gib)
+
+
+def _verdict(rank: RankPlan, peak: float, gpu_gib: float) -> str:
+    if peak <= USABLE * gpu_gib:
+        return f"the job fits a GPU's {gpu_gib:.4g} GiB"
+    if peak <= gpu_gib:
+        verdict = (
+            f"the job may not fit a GPU's {gpu_gib:.4g} GiB, since CUDA, NCCL and the allocator need about a tenth"
+        )
+    else:
+        verdict = f"the job does not fit a GPU's {gpu_gib:.4g} GiB"
+    eager = RankPlan.all_of(rank.config.replace(cuda_graphs="off"), rank.layout, spec=rank.spec)
+    if (smaller := max(memory(each).peak for each in eager)) <= USABLE * gpu_gib * GIB:
+        return f"{verdict}; with --cuda-graphs off it fits, in {size_text(smaller)}"
+    return verdict
 
 
 def _traffic(ranks: list[RankPlan]) -> Iterator[str]:

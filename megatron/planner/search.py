@@ -1,15 +1,16 @@
 """The fastest layouts that fit a GPU's memory. The model, the global batch and the precision stay as they are given.
 
 The choices of the axes' sizes are put in order by a rough floor of their time. The most promising are timed in the
-first few ways that fit, and the best of those are then improved one flag at a time.
+first few ways that fit, and the best of those are then improved one flag at a time. Full recompute is cut back to
+the fewest layers that fit.
 """
 
 import math
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
-from itertools import chain, product
+from functools import cache, cached_property
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 from megatron.config import Config, fit, stages
@@ -27,10 +28,10 @@ from megatron.spec.model import ModelSpec, spec_of
 from megatron.spec.program import Schedule
 from megatron.spec.schedule import Overlap
 
-TIMED, IMPROVED, LISTED = 200, 20, 12
 USUAL_TOKENS, MOST_TOKENS = 2**13, 2**17  # of a rank's micro-batch
 MOST_CHUNKS = 10
 WORTHWHILE = 0.998  # a change must bring the time below this share
+RECOMPUTE = 1.4  # full recompute makes a step at most so many times as long
 CHUNKS = "num_virtual_stages_per_pipeline_rank"
 UNSET = (*stages.FLAGS, "fsdp_size", "attention_weight_sharding", "recompute_method", "recompute_num_layers")
 Change = dict[str, Any]
@@ -62,6 +63,11 @@ class Candidate:
     def peak(self) -> float:
         return max(self.peaks())
 
+    @property
+    def can_pair(self) -> bool:
+        """Whether it has collectives to hide, and a second micro-batch to hide them under."""
+        return self.ranks[0].microbatches > 1 and Overlap(self.config, self.layout).communicates
+
     @cached_property
     def time(self) -> StepTime:
         return time_of_ranks(self.ranks, self.cluster)
@@ -72,10 +78,50 @@ class Candidate:
 
 
 def as_run(config: Config, cluster: Cluster, spec: ModelSpec | None) -> Candidate:
-    """The job itself. Where start-up would time its splits, the fastest is taken."""
+    """Returns the job itself. Where start-up would time its splits and pairs, it takes the fastest that fit."""
     job = Candidate(config, cluster, spec)
-    timed = config.parallel.input_split_dim == "auto" or (cluster.on_gpu and Overlap(config, job.layout).timed_on_gpus)
-    return min([job.changed(input_split_dim="none"), job] if timed else [job], key=lambda each: each.seconds)
+    if config.parallel.input_split_dim != "auto" and not (cluster.on_gpu and Overlap(config, job.layout).timed_on_gpus):
+        return job
+    ways = [job.changed(input_split_dim="none"), job]
+    if config.parallel.pair_micro_batches == "auto" and job.can_pair:
+        ways += [each.changed(pair_micro_batches="on") for each in ways]
+    room = max(USABLE * (cluster.memory_gib or math.inf) * 2**30, job.peak)
+    return min((each for each in ways if each.peak <= room), key=_seconds)
+
+
+def per_micro_batch(config: Config) -> str | None:
+    """Returns what this job works out for each micro-batch, so that their size changes what it learns; or None."""
+    moe, reasons = config.moe, []
+    if moe.num_experts and moe.moe_aux_loss_coeff and moe.moe_router_load_balancing_type == "aux_loss":
+        reasons.append("the router's balancing loss is that of each micro-batch")
+    if moe.num_experts and moe.moe_expert_capacity_factor:
+        reasons.append("an expert's capacity is counted in each micro-batch")
+    if config.own_code:
+        reasons.append("your block or loss may pool over a micro-batch")
+    if _may_mask_labels(config) and not config.optimizer.calculate_per_token_loss:
+        reasons.append(
+            "where labels are masked, as at padding, each micro-batch's mean loss counts the same, unless "
+            "--calculate-per-token-loss is given"
+        )
+    return "; ".join(reasons) or None
+
+
+def _may_mask_labels(config: Config) -> bool:
+    """A dry run does not open the data, and a tokenizer's padding is left out of the loss."""
+    data, tokenizer = config.data, config.tokenizer
+    pads = tokenizer.null_tokenizer_pad_id >= 0 if tokenizer.tokenizer_type == "NullTokenizer" else not data.mock_data
+    return data.eod_mask_loss or (pads and not data.train_on_pad_token)
+
+
+class Effort(NamedTuple):
+    """How many choices of sizes a search times, improves and lists."""
+
+    timed: int
+    improved: int
+    listed: int
+
+
+THOROUGH, QUICK = Effort(200, 20, 12), Effort(16, 3, 3)
 
 
 class _Layers(NamedTuple):
@@ -96,24 +142,38 @@ class Search:
         unset = {name: False if name in stages.ACCOUNTS else None for name in UNSET}
         self._plain = config.replace(
             **unset, micro_batch_size=1, zero_stage=1, keep_gathered_activations=False, input_split_count=2
-        )
+        ).replace(pair_micro_batches="off", pipeline_schedule="1f1b")
+        self._own_rows = config.run.micro_batch_size if per_micro_batch(config) else None
 
-    def fastest(self) -> list[Candidate]:
+    def fastest(self, effort: Effort) -> list[Candidate]:
         """The best way for each choice of sizes, fastest first."""
         sized = [Candidate(each, self._cluster, self._spec) for each in fit.layouts(self._plain, breadth=16)]
         heads = self._plain.model.num_attention_heads
         floors = {each: self._floor(each) for each in sized if each.layout.tp * each.layout.cp <= heads}
         found: list[Candidate] = []
         for each in sorted(floors, key=floors.__getitem__):
-            if len(found) == TIMED or (len(found) >= IMPROVED and floors[each] > found[IMPROVED - 1].seconds):
+            hopeless = len(found) >= effort.improved and floors[each] > found[effort.improved - 1].seconds
+            if hopeless or len(found) == effort.timed:
                 break
             if fitting := list(self._first_ways(each)):
                 insort(found, min(fitting, key=_seconds), key=_seconds)
-        best = found[:IMPROVED]
+        best = found[: effort.improved]
         for own in sized[:1]:  # the job's own sizes always get their chance
             if _sizes(own) not in map(_sizes, best):
                 best += sorted(self._first_ways(own), key=_seconds)[:1]
-        return sorted(map(self._improved, best), key=_seconds)[:LISTED]
+        best = sorted(map(self._improved, best), key=_seconds)
+        listed = best[: effort.listed]
+        if self._own_rows and all(each.config.run.micro_batch_size != self._own_rows for each in listed):
+            listed = sorted([*listed, *islice(self._with_own_rows(best, self._own_rows), 1)], key=_seconds)
+        return listed
+
+    def _with_own_rows(self, found: list[Candidate], rows: int) -> Iterator[Candidate]:
+        """Yields those of these layouts that can keep the job's micro-batch size, and so what it learns."""
+        for each in found:
+            own = each.changed(**_sliced(each, rows))
+            lean = own.changed(**_recomputing("full"), zero_stage=_zero_stages(own)[-1], pipeline_schedule="1f1b")
+            if _valid(own.config) and (start := next(filter(self._fits, (own, lean)), None)):
+                yield self._improved(start, resizes=False)
 
     def _floor(self, sized: Candidate) -> float:
         """What the layers alone need: their passes and the smallest bubble, or the time to send their weights."""
@@ -152,6 +212,8 @@ class Search:
         plain = sized.changed(**_sharded(sized), **_sliced(sized, 1))
         zero = _zero_stages(sized)
         if not self._fits(leanest := plain.changed(zero_stage=zero[-1], recompute_granularity="full")):
+            if leanest.ranks[0].load.replayed and self._fits(eager := leanest.changed(cuda_graphs="off")):
+                yield eager
             return
         chunks = max(count for count in _chunks(sized) if count <= 5)
         usual = plain.changed(**{CHUNKS: chunks if chunks > 1 else None})
@@ -168,25 +230,47 @@ class Search:
         if none_fit:
             yield leanest
 
-    def _improved(self, best: Candidate) -> Candidate:
-        tried, before = {best.config}, None
+    def _improved(self, best: Candidate, resizes: bool = True) -> Candidate:
+        """Returns what changes of one flag at a time lead to. Only if it `resizes` is the micro-batch among them."""
+        tried, before = set[Config](), None
         while best is not before:
             before = best
             for change in self._changes(before):
+                if "micro_batch_size" in change and not resizes:
+                    continue
                 other = best.changed(**change)
                 if other.config.parallel.input_split_dim != "none":
                     other = other.changed(**_sliced(other, other.config.run.micro_batch_size))
-                if other.config not in tried and not any(fit.size_problems(other.config)):
+                if other.config.parallel.recompute_method:
+                    other = other.changed(**_recomputing("full"))
+                if other.config not in tried and _valid(other.config):
                     tried.add(other.config)
-                    if self._fits(other) and other.seconds < WORTHWHILE * best.seconds:
+                    if (
+                        self._fits(other)
+                        and (other := self._least_recompute(other, best)).seconds < WORTHWHILE * best.seconds
+                    ):
                         best = other
         return best
 
+    def _least_recompute(self, candidate: Candidate, best: Candidate) -> Candidate:
+        """Returns it with full recompute on the fewest layers of each stage that fit, if that may beat the `best`."""
+        if candidate.config.parallel.recompute_granularity != "full" or candidate.seconds > RECOMPUTE * best.seconds:
+            return candidate
+
+        @cache
+        def first(layers: int) -> Candidate:
+            return candidate.changed(recompute_method="block", recompute_num_layers=layers)
+
+        counts = range(1, max(map(len, candidate.layout.stage_layers())))
+        at = bisect_left(counts, True, key=lambda layers: self._fits(first(layers)))
+        return first(counts[at]) if at < len(counts) else candidate
+
     def _changes(self, candidate: Candidate) -> Iterator[Change]:
         layout, zero = candidate.layout, _zero_stages(candidate)
-        yield from ({"input_split_dim": dim} for dim in ("none", "seq"))
+        for dim, pairs in product(("none", "seq"), ("off", "on") if candidate.can_pair else ("off",)):
+            yield {"input_split_dim": dim, "pair_micro_batches": pairs}
         yield from ({"micro_batch_size": rows} for rows in _micro_batches(candidate, MOST_TOKENS))
-        yield from ({"recompute_granularity": kind} for kind in (None, "selective"))
+        yield from map(_recomputing, (None, "selective", "full"))
         # ZeRO 2 and 3 send in every micro-batch, so it may pay to shard only inside a node.
         node = self._cluster.gpus_per_node // (layout.etp * layout.ep)
         for stage, group in product(zero, [None, *[node] * (1 < node < layout.size(("fsdp", "replica")))]):
@@ -195,12 +279,24 @@ class Search:
             for keeps in (False, True)[: 1 + (sharding != "none")]:
                 yield {"activation_sharding": sharding, "keep_gathered_activations": keeps}
         if layout.pp > 1:
-            yield from ({CHUNKS: count if count > 1 else None} for count in _chunks(candidate))
+            yield from (
+                {CHUNKS: count if count > 1 else None, "pipeline_schedule": "1f1b"} for count in _chunks(candidate)
+            )
+            yield {CHUNKS: None, "pipeline_schedule": "zero-bubble"}
             yield from (dict(zip(stages.ACCOUNTS, ends)) for ends in ((False, False), (False, True), (True, True)))
 
 
 def _seconds(candidate: Candidate) -> float:
     return candidate.seconds
+
+
+def _valid(config: Config) -> bool:
+    return not any(fit.size_problems(config)) and not any(fit.other_problems(config))
+
+
+def _recomputing(granularity: str | None) -> Change:
+    """Returns the change to this kind of recompute, in every layer."""
+    return {"recompute_granularity": granularity, "recompute_method": None, "recompute_num_layers": None}
 
 
 def _sizes(candidate: Candidate) -> tuple[int, ...]:

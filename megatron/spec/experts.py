@@ -71,19 +71,26 @@ class MoeSpec(Sublayer):
         visit = self.experts.hidden * load.operand_column * routed * copies + self.experts.stored(load)
         router = 3 * self.count * load.tokens * load.wide_element
         gated = self.gates_shared * self.experts.hidden * load.column
-        return self.topk * visit + (router + gated) * routed + (self.shared.stored(load) if self.shared else 0)
+        return self._rows(load) * visit + (router + gated) * routed + (self.shared.stored(load) if self.shared else 0)
 
     def working(self, load: Load) -> float:
         routed, copies = _routing(load)
-        return self.topk * (self.experts.working(load) + self.experts.hidden * load.column * (routed * copies - 1))
+        return self._rows(load) * (
+            self.experts.working(load) + self.experts.hidden * load.column * (routed * copies - 1)
+        )
 
     def sent(self, load: Load) -> Counter[str]:
         """A token goes once to each rank that has any of its experts, which are taken to be chosen at random."""
         ranks, (routed, copies) = load.layout.ep, _routing(load)
         held = Counter(len(part) for part in cut(self.count, ranks))
         missed = sum(count * math.comb(self.count - own, self.topk) for own, count in held.items())
-        visited = ranks - missed / math.comb(self.count, self.topk)
-        return Counter(EP=round(2 * visited * routed * copies * self.experts.hidden))
+        each = min(_padded(1 - missed / ranks / math.comb(self.count, self.topk), load), 1)
+        return Counter(EP=round(2 * each * ranks * routed * copies * self.experts.hidden))
+
+    def _rows(self, load: Load) -> float:
+        """Returns the rows of the experts' buffers for each token. Only the matmuls skip their padding."""
+        copies = _routing(load)[1]
+        return _padded(self.topk * copies, load) / copies
 
     def add_work(self, work: Work) -> None:
         """The experts are taken to be evenly loaded."""
@@ -100,12 +107,12 @@ class MoeSpec(Sublayer):
                 # A matmul then takes one expert at a time. A GPU has a grouped one for all but the weights' gradients.
                 work.operators += EXPERT_OPERATORS * (1 if load.gpu else 3) * held * load.slices
         work.run(ROUTER, self.count * tokens * load.wide_element)
-        work.run(SORTING, tokens * senders / layout.ep * self.topk * mlp.hidden * load.element, times=2)
+        work.run(SORTING, tokens * senders / layout.ep * self._rows(load) * mlp.hidden * load.element, times=2)
         if senders > 1:
             work.run(SORTING, self.sent(load)["EP"] / 2 * load.column, times=2)
-        if not load.fused or (senders > 1 and load.slices == 1):
+        if not load.fused or (senders > 1 and load.slices == 1 and not load.replayed):  # a graph reads no counts
             work.stalled = STALLED_OPERATORS * load.slices
-        mlp.add_work(work, self.topk)
+        mlp.add_work(work, self._rows(load))
         if self.shared:
             self.shared.add_work(work)
 
@@ -118,6 +125,14 @@ def describe(site: Site) -> MoeSpec:
         shared = replace(mlp, name=f"{name}.shared", width=width, shared_expert=True)
     routing = moe.num_experts, moe.moe_router_topk, moe.moe_router_enable_expert_bias, moe.moe_router_bias
     return MoeSpec(name, site.layer, experts, shared, *routing, moe.moe_shared_expert_gate and shared is not None)
+
+
+def _padded(rows: float, load: Load) -> float:
+    """Takes rows for each token that a rank routes, and adds the margin that a CUDA graph's fixed buffers have."""
+    if not load.replayed or load.layout.size(load.layout.dispatch_axes) == 1:
+        return rows
+    tokens = load.tokens * _routing(load)[0] / load.slices
+    return with_margin(rows * tokens) / tokens
 
 
 def _routing(load: Load) -> tuple[float, int]:

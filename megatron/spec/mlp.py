@@ -71,7 +71,7 @@ class MlpSpec(Sublayer):
         wide = 1 + self.gated + load.selective * (1 + 2 * self.gated)
         return (load.part(self.width) * wide / load.slices + self.hidden) * load.column
 
-    def add_work(self, work: Work, visits: int = 1) -> None:
+    def add_work(self, work: Work, visits: float = 1) -> None:
         size = visits * work.load.part(self.width) * work.load.column
         work.run(GATED if self.gated else ACTIVATION, size, times=1.4 if work.load.selective else 1)
 

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from megatron.config import Config, validate
+from megatron.config.fit import USABLE
 from megatron.config.layout import Layout
 from megatron.config.notices import notices
 from megatron.errors import summary
@@ -38,12 +39,13 @@ def dry_run(config: Config, recipe: Any = None) -> None:
     lines = [*notices(config), *of_checkpoint, *(f"Assumed: {each}." for each in assumed + of_cluster)]
     if config.compute.cuda_graphs != "off" and (reason := obstacle(config)):
         lines.append(f"CUDA graphs: off, since {reason}.")
-    print("\n".join([*lines, *[""] * bool(lines), describe(config, config.world_size, spec)]))
+    print("\n".join([*lines, *[""] * bool(lines), describe(config, config.world_size, spec, cluster.memory_gib)]))
     job, found = as_run(config, cluster, spec), []
     print(section("Time", advice.time_lines(job)), flush=True)
-    if config.run.gpu_memory:
-        found = advice.fastest(config, cluster, config.run.gpu_memory, spec)
-        print("", *advice.layout_lines(config, found), sep="\n")
+    gib = cluster.memory_gib
+    if gib and (config.run.gpu_memory or job.peak > USABLE * gib * GIB):
+        found, lines = advice.fastest(config, cluster, gib, spec)
+        print("", *lines, sep="\n")
     if config.run.plan_file:
         advice.write_plan(config.run.plan_file, config, job, found)
 

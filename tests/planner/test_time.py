@@ -1,9 +1,11 @@
 """The predicted step against recorded runs and the real pipeline schedule, and the advice that follows from it."""
 
 import json
+import math
 import re
 import time
 from collections import deque
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -12,13 +14,16 @@ from benchmarks import recorded
 from benchmarks.gpu_parts.jobs import LLAMA_8B, QWEN_MOE_SHORT, TP
 from megatron.config.fit import USABLE
 from megatron.errors import UserError
+from megatron.planner.advice import WITH_EXPERTS
 from megatron.planner.cluster import Cluster
 from megatron.planner.rounds import RoundTime, idle_share, step_seconds
+from megatron.spec.experts import with_margin
 from megatron.spec.program import Schedule, rounds_of, sources
 from megatron.trainer.dry_run import dry_run
 from megatron.trainer.main import train
 from tests.config.jobs import job, without
 
+PP, EP = "--pipeline-model-parallel-size", "--expert-model-parallel-size"
 LLAMA_8B += " --attention-dropout 0 --hidden-dropout 0 --global-batch-size 64 --world-size 8"
 LLAMA_70B = f"""{LLAMA_8B} --num-layers 80 --hidden-size 8192 --num-attention-heads 64 --ffn-hidden-size 28672
     {TP} 8 --sequence-parallel --global-batch-size 512 --world-size 512"""
@@ -43,6 +48,15 @@ def size(layout, axis):
 def test_runs_on_an_h100_are_predicted_within_15_percent():
     runs = [*recorded.fitted(), *recorded.held_out()]
     assert len(runs) > 50 and {run.name: run.error for run in runs if abs(run.error) > 0.15} == {}
+
+
+def test_the_range_that_a_plan_gives_for_experts_holds_the_published_runs(plan):
+    for run in recorded.with_experts():
+        least, most = WITH_EXPERTS["FP8" if "FP8" in run.name else "half precision"]
+        assert least <= run.measured / run.predicted <= most, run
+    found = plan(f"{QWEN_MOE_SHORT} --global-batch-size 256")
+    shown = re.search(r"expect ([\d.]+) s to ([\d.]+) s a step", found["text"]).groups()
+    assert [float(each) / found["step_time_s"] for each in shown] == pytest.approx([0.8, 1.5], rel=0.01)
 
 
 def played(schedule, count, seconds, hop):
@@ -83,7 +97,7 @@ def test_the_bubble_is_the_published_one(chunks, postponed, idle):
 
 
 def test_the_printed_rates_follow_from_the_step(plan):
-    found = plan(f"{LLAMA_8B} {TP} 2 --train-iters 100000")
+    found = plan(f"{LLAMA_8B} {TP} 2 --sequence-parallel --zero-stage 1 --train-iters 100000")
     rate, mfu, days = re.search(
         r"([\d,]+) tokens/s, MFU ([\d.]+)%; the run takes ([\d.]+) days", found["text"]
     ).groups()
@@ -92,6 +106,77 @@ def test_the_printed_rates_follow_from_the_step(plan):
     assert float(rate.replace(",", "")) == pytest.approx(64 * 8192 / step, abs=1)
     assert float(mfu) == pytest.approx(100 * 64 * 8192 * flops / step / 8 / 989e12, abs=0.1)
     assert float(days) == pytest.approx(step * 100000 / 86400, rel=0.01)
+
+
+def test_experts_in_graphs_send_their_padding_and_never_stall(plan):
+    flags = f"{QWEN_MOE_SHORT} {EP} 16 --world-size 16 --global-batch-size 64 --input-split-dim none"
+    eager, replayed = (plan(f"{flags} --cuda-graphs {choice}") for choice in ("off", "on"))
+    sent = [float(re.search(r"EP ([\d.]+) GiB", each["text"])[1]) for each in (eager, replayed)]
+    rows = 8192 * (1 - math.comb(120, 8) / math.comb(128, 8))  # the tokens that choose any of a rank's eight experts
+    assert sent[1] / sent[0] == pytest.approx(with_margin(rows) / rows, rel=0.005)
+    assert "host" in eager["parts_s"] and "host" not in replayed["parts_s"]
+
+
+def test_auto_pairs_where_that_is_faster(plan):
+    flags = f"{QWEN_MOE_SHORT} {EP} 16 --world-size 16 --global-batch-size 1024"
+    auto, on, off = (plan(f"{flags} --pair-micro-batches {choice}") for choice in ("auto", "on", "off"))
+    assert auto["step_time_s"] == on["step_time_s"] < 0.85 * off["step_time_s"]
+    assert ", paired;" in auto["text"] and "paired" not in off["text"]
+
+
+def test_the_plan_says_which_stages_pair_and_what_zero_bubble_postpones(plan):
+    flags = f"{LLAMA_8B} {TP} 2 {PP} 4 --sequence-parallel --global-batch-size 8"
+    assert "only the last stage pairs" in plan(f"{flags} --pair-micro-batches on")["text"]
+    interleaved = plan(f"{flags} --pair-micro-batches on --num-virtual-stages-per-pipeline-rank 2")
+    assert "each forward pass runs under" in interleaved["text"]
+    plain, late = (plan(f"{flags} --pair-micro-batches off --pipeline-schedule {it}") for it in ("1f1b", "zero-bubble"))
+    assert re.search(r"by PP rank: 0 of 9 \| [1-8] of 8 \| [1-8] of 8 \| [1-9] of 9", late["text"])
+    assert late["parts_s"]["pipeline"] < plain["parts_s"]["pipeline"] and late["peak_bytes"] <= plain["peak_bytes"]
+
+
+def test_the_search_takes_pairs_on_a_slow_link_and_zero_bubble_where_sends_are_dear(plan):
+    small = f"{LLAMA_8B} --num-layers 4 --padded-vocab-size 1024 --world-size 2 --intra-node-bandwidth 3"
+    offered = [each["flags"] for each in plan(f"{small} --global-batch-size 4 --gpu-memory 80")["layouts"]]
+    assert f"{PP} 2" in offered[0] and "--pipeline-schedule zero-bubble" in offered[0]
+    offered = [each["flags"] for each in plan(f"{small} --intra-node-bandwidth 20 --gpu-memory 80")["layouts"]]
+    assert any(f"{TP} 2" in each and "--pair-micro-batches on" in each for each in offered)
+
+
+@pytest.mark.parametrize(("gpu", "verdict"), [("H100", "fits a GPU's 79.6"), ("L40S", "does not fit a GPU's 45")])
+def test_a_job_that_does_not_fit_gets_layouts_that_do_with_no_further_flag(plan, gpu, verdict):
+    found = plan(f"{LLAMA_8B} --num-layers 8 --world-size 2 --gpu {gpu}")
+    assert f"the job {verdict} GiB" in found["text"] and bool(found["layouts"]) == (gpu == "L40S")
+    assert all(each["peak_bytes"] <= USABLE * 45 * 2**30 for each in found["layouts"])
+
+
+def test_a_dry_run_that_no_layout_fits_says_so_and_ends_well(plan):
+    found = plan(f"{LLAMA_8B} --world-size 1 --gpu 4090")
+    assert "No layout on 1 ranks fits 90% of 24 GiB" in found["text"] and found["layouts"] == []
+
+
+def test_the_search_recomputes_no_more_layers_than_it_must(plan):
+    flags = f"{LLAMA_8B} --seq-length 65536 --max-position-embeddings 65536 --num-layers 8 --world-size 1"
+    first, *_ = plan(f"{flags} --gpu-memory 105")["layouts"]
+    layers = int(re.search(r"--recompute-method block --recompute-num-layers (\d+)", first["flags"])[1])
+    fewer = f"{flags} {first['flags']} --recompute-num-layers {layers - 1} --gpu H200"
+    assert first["peak_bytes"] <= USABLE * 105 * 2**30 < plan(fewer)["peak_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        ("--eod-mask-loss", "labels are masked"),
+        ("--eod-mask-loss --calculate-per-token-loss", None),
+        ("--num-experts 2 --moe-aux-loss-coeff 0.01 --calculate-per-token-loss", "balancing loss"),
+    ],
+)
+def test_a_micro_batch_that_changes_what_is_learned_is_marked_and_another_layout_offered(plan, more, said):
+    found = plan(f"{LLAMA_8B} --num-layers 2 --seq-length 256 --world-size 1 --gpu-memory 80 {more}")
+    first, *others = found["layouts"]
+    assert size(first, "micro") > 1 and ("changes what is learned" in found["text"]) == bool(said)
+    if said:
+        assert said in first["changes_result"]
+        assert [(size(each, "micro"), each["changes_result"]) for each in others] == [(1, None)]
 
 
 def test_eight_bits_are_offered_only_where_the_link_decides(plan):
@@ -159,7 +244,7 @@ def test_advice_keeps_the_recompute_that_its_peak_needs(plan, recompute):
 
 
 def test_a_plan_file_replaces_no_link_folder_or_cluster_file(tmp_path):
-    cluster, link, flags = tmp_path / "cluster.json", tmp_path / "link", f"{LLAMA_8B} --dry-run --plan-file"
+    cluster, link, flags = tmp_path / "cluster.json", tmp_path / "link", "--dry-run --plan-file"
     cluster.write_text(text := Cluster.of_gpus("L40S").text)
     link.symlink_to(tmp_path / "target")
     dry_run(job(f"{flags} {link}"))
@@ -181,16 +266,12 @@ def test_an_impossible_expert_layout_is_refused_with_the_memory_of_the_nearest(t
         return {layout: float(gib) for layout, gib in found}
 
     peaks = advice()
+    (roomy := tmp_path / "cluster").write_text(replace(Cluster.of_gpus("H100"), memory_gib=1e4).text)  # so no search
     for layout, gib in peaks.items():
-        train(f"{flags} {layout} --plan-file {tmp_path / 'plan'}".split())
+        train(f"{flags} {layout} --cluster-file {roomy} --plan-file {tmp_path / 'plan'}".split())
         assert json.loads((tmp_path / "plan").read_text())["peak_bytes"] / 2**30 == pytest.approx(gib, abs=0.051)
     limit = min(peaks.values()) + 0.1
     assert max(advice(f"--gpu-memory {limit / USABLE}").values()) <= limit < max(peaks.values())
-
-
-def test_small_samples_get_a_larger_micro_batch(plan):
-    (first, *_) = plan(f"{LLAMA_8B} --seq-length 256 --world-size 2 --gpu-memory 141")["layouts"]
-    assert size(first, "micro") > 1
 
 
 def test_llama_70b_keeps_tp_in_a_node_and_takes_less_on_a_slower_link(plan):

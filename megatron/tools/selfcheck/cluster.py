@@ -63,6 +63,7 @@ def measure_device(device: torch.device) -> Cluster:
         name=device_name(device),
         on_gpu=on_gpu,
         peak_tflops=peak_tflops(device_name(device)),
+        memory_gib=torch.cuda.get_device_properties(device).total_memory / 2**30 if on_gpu else None,
         matmul_tflops=-slowest(-matmul_speed(device), device) / 1e12,
         attention_tflops=_attention_speed(device, dtype) / 1e12,
         memory_bandwidth=memory,
