@@ -83,6 +83,8 @@ def other_problems(config: Config) -> Iterator[str]:
         yield f"--weight-split-count {parallel.weight_split_count} is above --hidden-size: a chunk needs a column."
     if config.model.num_layers * (config.moe.num_experts or 0) > MOST_EXPERTS:
         yield f"--num-layers x --num-experts must be at most {MOST_EXPERTS:,}; lower one of them."
+    if config.model.hybrid_layer_pattern and ("E" in config.model.symbols) != bool(config.moe.num_experts):
+        yield "--hybrid-layer-pattern must have an E if --num-experts is given, and only then; change one."
     if config.moe.num_experts and isinstance(pattern, tuple) and len(pattern) != config.model.num_layers:
         yield f"--moe-layer-freq lists {len(pattern)} layers, but --num-layers is {config.model.num_layers}."
 
@@ -202,7 +204,7 @@ def _tensor_problems(config: Config) -> Iterator[str]:
     etp = expert_tensor_size(config)
     cuts_experts = moe.num_experts and etp == tp
     widths = {
-        "--num-attention-heads": model.num_attention_heads,
+        **{name: heads for name, (heads, _) in model.grouped_heads().items()},
         "--hidden-size": model.hidden_size,
         "--ffn-hidden-size": model.mlp_width,
         "the padded vocabulary of": model.padded_vocab_size,

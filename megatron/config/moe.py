@@ -9,7 +9,11 @@ from megatron.config.model import WIDEST, parse_layer_pattern
 
 EXPERTS = Effect("tensors", when=lambda m: m.num_experts)
 EXPERT_WIDTH = replace(EXPERTS, meaning=lambda m: m.moe_ffn_hidden_size or m.mlp_width)
-EXPERT_LAYERS = replace(EXPERTS, meaning=lambda m: tuple(int(m.has_experts(i)) for i in range(m.num_layers)))
+EXPERT_LAYERS = Effect(
+    "tensors",
+    lambda m: tuple(int(m.has_experts(i)) for i in range(m.num_layers)),
+    when=lambda m: m.num_experts and not m.hybrid_layer_pattern,
+)
 ROUTING = replace(EXPERTS, on="logits")
 ROUTER_SCALE = replace(ROUTING, meaning=lambda m: m.moe_router_topk_scaling_factor or 1)
 GROUPS = replace(ROUTING, meaning=lambda m: m.expert_groups or False)

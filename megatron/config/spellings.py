@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from megatron.config.flag import flag, option
 from megatron.config.model import ACTIVATIONS
+from megatron.config.model.hybrid import take_pattern_apart
 from megatron.config.parallel import MOST_RANKS
 
 Implied = tuple[str, dict[str, Any]]  # who asks, and for which field values
@@ -106,7 +107,8 @@ def fold(values: dict[str, Any], spellings: Spellings, others: list[Implied]) ->
     """Writes what `spellings` and `others` imply into `values`, and returns the contradictions."""
     problems = []
     source: dict[str, str] = {}
-    for who, implied in [*spellings.demands(), *others]:
+    pattern = "--hybrid-layer-pattern", take_pattern_apart(values)
+    for who, implied in [*spellings.demands(), pattern, *others]:
         for name, value in implied.items():
             if name not in values:
                 values[name], source[name] = value, who

@@ -22,6 +22,12 @@ from megatron.parallel.ulysses import Ulysses
 from megatron.spec.attention import AttentionSpec, HeadsSpec
 
 
+def uneven_reads(heads: range, per_kv: int) -> list[int] | None:
+    """Returns the key head that each head reads, if keys must be repeated: kernels need equally many heads for each."""
+    reads = [head // per_kv - heads.start // per_kv for head in heads]
+    return reads if len({reads.count(head) for head in reads}) > 1 else None
+
+
 class Attending(SublayerModule):
     """What every kind of attention does from its heads on. A subclass builds its own parts before it calls `finish`."""
 
@@ -79,10 +85,8 @@ class Attention(Attending):
         self._heads, self._kv_heads = len(heads), len(kv_heads)
         shapes = {"q_norm": (max(len(heads), 1), width), "k_norm": (max(len(kv_heads), 1), width)}
         self.norm_inputs = {} if spec.norms_all_heads else dict(shapes)
-        # Kernels need the same number of queries for each key head. Where the cut breaks that, keys are repeated.
-        reads = [head // per_kv - kv_heads.start for head in heads]
-        even = len({reads.count(head) for head in reads}) <= 1
-        self._reads = None if even else torch.tensor(reads, device=mesh.device)
+        reads = uneven_reads(heads, per_kv)
+        self._reads = None if reads is None else torch.tensor(reads, device=mesh.device)
 
     def forward(self, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         if not isinstance(x, Operand):
@@ -142,8 +146,8 @@ class Attention(Attending):
             k, v = k.index_select(2, self._reads), v.index_select(2, self._reads)
         return self.mix(q, k, v, context)
 
-    @staticmethod
-    def try_kernels(spec: AttentionSpec, kernels: Kernels, inputs: Inputs) -> Results:
+    @classmethod
+    def try_kernels(cls, spec: AttentionSpec, kernels: Kernels, inputs: Inputs) -> Results:
         sizes, norms = inputs.sizes, None
         if not (own := sizes.heads(spec.heads)):
             return

@@ -77,6 +77,14 @@ class Context:
         tokens = self.shared.batch.tokens
         return self.tokens_of(torch.arange(tokens.numel(), device=tokens.device).view(tokens.shape))
 
+    @cached_property
+    def since(self) -> Tensor | None:
+        """Each of the slice's tokens' place in its document, [rows, length], or None without document masks."""
+        if (starts := self.shared.batch.first_keys) is None:
+            return None
+        positions, device = self.slice.positions, self._parts.mesh.device
+        return torch.arange(positions.start, positions.stop, device=device) - self.slice.of(starts).to(device)
+
     def mask(self, window: int | None) -> AttentionMask:
         """Returns the slice's mask, which all layers with this window share."""
         if window not in self._masks:

@@ -42,14 +42,21 @@ BRIEF_LENGTH = 3
 ROUTED = 6  # tokens. Among many, two scores would lie so close that rounding chooses between them.
 DRAWN = 262_139  # random numbers, which a larger tensor repeats. A prime, so that no two of its rows are equal.
 FP8_PRODUCTS = "FP8 matmuls", "grouped FP8 matmuls"
+SCANS = "the delta rule", "Mamba's scan"
 
 
 def mismatch(
-    kernels: Kernels, references: Kernels, sizes: Sizes, device: torch.device, dtype: torch.dtype
+    kernels: Kernels,
+    references: Kernels,
+    sizes: Sizes,
+    device: torch.device,
+    dtype: torch.dtype,
+    trial: Callable[[Inputs, Kernels], Results] | None = None,
 ) -> str | None:
     """Names the first kernel that is further from its reference, run in fp32, than rounding to `dtype` explains."""
-    found = Inputs(sizes, device, dtype, dtype).results(kernels)
-    expected = Inputs(sizes, device, dtype, torch.float32).results(references)
+    trial = trial or Inputs.results
+    found = trial(Inputs(sizes, device, dtype, dtype), kernels)
+    expected = trial(Inputs(sizes, device, dtype, torch.float32), references)
     for (name, ours), (_, theirs) in zip(found, expected, strict=True):
         for actual, wanted in zip(ours, theirs, strict=True):
             if actual is None or wanted is None or not actual.numel():
@@ -67,7 +74,7 @@ def _limit(name: str, result: Tensor, dtype: torch.dtype) -> float:
         return 0
     if result.itemsize == 1:  # some GPUs round twice on the way to FP8, and may land on the neighbouring code
         return torch.finfo(result.dtype).eps
-    if name in FP8_PRODUCTS:  # their partial sums are short, whatever the job's type
+    if name in (*FP8_PRODUCTS, *SCANS):  # their partial results are rounded, whatever the job's type
         return 3 * torch.finfo(torch.bfloat16).eps
     return 3 * max(torch.finfo(dtype).eps, 1e-5)
 
@@ -190,6 +197,13 @@ class Inputs:
         length = self.sizes.length
         cos, sin = Rope(spec, 2 * length, self._device, self._rounded).at(range(length, 2 * length))
         return cos.to(self._dtype), sin.to(self._dtype)
+
+    def since(self, length: int) -> Tensor | None:
+        """Returns each token's place in its document, if the job has any. The first row starts in the middle of one."""
+        if not self._config.data.masks_documents:
+            return None
+        positions = torch.arange(length, device=self._device)
+        return torch.stack([(positions + 100) % 101, positions % 37])
 
     def merged(self, kernels: Kernels, heads: int, width: int) -> Results:
         outs = [self.random(ROWS, self.sizes.length, heads, width) for _ in range(2)]

@@ -17,8 +17,10 @@ from megatron.config import Config
 from megatron.errors import UserError, summary
 from megatron.fused import expert_reference, reference
 from megatron.fused.expert_reference import ExpertKernels
+from megatron.fused.recurrent_reference import RecurrentKernels
 from megatron.fused.reference import Dropout, Heads, NormWeights
 from megatron.model import kernel_check, vendors
+from megatron.model.recurrent.library import with_scans
 from megatron.spec.model import spec_of
 
 PYTORCH = vendors.Vendor(PLAIN, reference.layer_norm, reference.rms_norm, reference.adam_kernel)
@@ -43,6 +45,7 @@ class Kernels:
     join_latent: Callable[[Tensor, Tensor, Tensor, Heads], tuple[Tensor, ...]] = reference.join_latent
     summarise: Callable[[Tensor, Tensor, Tensor | None], Tensor] = reference.summarise
     experts: ExpertKernels = ExpertKernels()
+    recurrent: RecurrentKernels = RecurrentKernels()
     experts_read_device: bool = True  # `experts` read their row counts on the host, so no CUDA graph can hold them
     weighted: Callable[[Callable[..., Tensor], Tensor, Tensor], Tensor] = expert_reference.weighted
     joins_spans: bool = False  # `adamw` launches once a span, so neighbouring weights should share one
@@ -95,6 +98,8 @@ def choose_kernels(
         else:
             kernels, others = _overlay(config, kernels)
             notices.append(f"Fused kernels: Triton's agree with PyTorch's{others}.")
+    kernels, lines = with_scans(kernels, config, device, agree, rank)
+    notices += lines
     if compute.fp8_format:
         matmuls = Fp8Matmuls(compute.fp8_format, _fp8_capacity(config), kernels.quantise, kernels.add_fp8_product)
         kernels = replace(kernels, matmuls=matmuls)
@@ -124,7 +129,19 @@ def references(
 def fused(config: Config) -> Kernels:
     """Imports Triton."""
     from domino.fused import merge, quantise
-    from megatron.fused import activation, adam, grouped, latent, loss, norm, qkv, router, sorting
+    from megatron.fused import (
+        activation,
+        adam,
+        convolution,
+        gated_norm,
+        grouped,
+        latent,
+        loss,
+        norm,
+        qkv,
+        router,
+        sorting,
+    )
 
     model, fp8 = config.model, bool(config.compute.fp8_format)
     # With neither RoPE nor a norm, the split is three views, which no kernel beats.
@@ -150,6 +167,7 @@ def fused(config: Config) -> Kernels:
             grouped.multiply,
             grouped.add_products,
         ),
+        recurrent=RecurrentKernels(convolution.convolve, gated_norm.gated_norm),
         experts_read_device=False,
         weighted=lambda activation, x, weights: activation(x, weights=weights),
         joins_spans=config.optimizer.optimizer == "adam",

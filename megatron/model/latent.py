@@ -69,8 +69,8 @@ class LatentAttention(Attending):
         q, k, v = self._parts.kernels.join_latent(q, kv, key, layout)
         return self.mix(q, k, v, context)
 
-    @staticmethod
-    def try_kernels(spec: LatentSpec, kernels: Kernels, inputs: Inputs) -> Results:
+    @classmethod
+    def try_kernels(cls, spec: LatentSpec, kernels: Kernels, inputs: Inputs) -> Results:
         tokens = inputs.sizes.tokens
         if not (count := len(inputs.sizes.heads(spec.heads))):
             return

@@ -37,8 +37,8 @@ class SublayerModule(nn.Module):
             return self._closing_chunks
         return usual or self._parts.overlap.chunks
 
-    @staticmethod
-    def try_kernels(spec: Any, kernels: Kernels, inputs: Inputs) -> Results:
+    @classmethod
+    def try_kernels(cls, spec: Any, kernels: Kernels, inputs: Inputs) -> Results:
         """Runs the kernels that only this kind uses, for start-up to compare with their definitions."""
         yield from ()
 

@@ -62,7 +62,7 @@ class Optimizer:
 
         def kind(slot: Slot) -> tuple[bool, bool, bool, bool, Slot | None]:
             muon = config.uses_muon and is_matrix(slot.rectangle)
-            decays = slot.rectangle.role in ("matrix", "table")
+            decays = slot.rectangle.role in ("matrix", "table", "filter")
             alone = None if joins_spans and not muon else slot
             return slot.rectangle.frozen, muon, slot.rectangle.vocabulary, decays, alone
 

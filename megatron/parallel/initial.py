@@ -32,7 +32,11 @@ def initialise(shards: Sequence[tuple[Shard, Weight]], seed: int) -> None:
 def _fill(shard: Shard, weight: Weight, seed: int) -> None:
     if shard.tensor.is_meta:
         return
-    if isinstance(weight.fill, Tensor):
+    if weight.quantile is not None:  # only small weights have one, so each rank draws the whole
+        generator = torch.Generator().manual_seed(seed_from(seed, shard.name))
+        shares = torch.rand(shard.shape, generator=generator, dtype=torch.float32, device="cpu")
+        shard.tensor.copy_(shares[shard.index].clone().apply_(weight.quantile))
+    elif isinstance(weight.fill, Tensor):
         shard.tensor.copy_(weight.fill[shard.index])
     elif weight.std == 0:
         shard.tensor.fill_(weight.fill)

@@ -16,14 +16,13 @@ from domino.compression.codec import Codec
 from domino.graphs import Recorder
 from domino.group import Group
 from domino.link import Link
-from domino.slices import share
 from megatron.config import Config
-from megatron.config.layout import WEIGHT_CLASSES, Layout, kv_heads_of
+from megatron.config.layout import WEIGHT_CLASSES, Layout
 from megatron.parallel.codec import choose_codec
 from megatron.parallel.host_group import from_all_ranks
 from megatron.parallel.nccl import nccl_options
 from megatron.spec.graphs import high_priority_groups
-from megatron.spec.weights import Position
+from megatron.spec.weights import Position, holders, sharing_group
 
 Partition = Sequence[tuple[int, ...]]
 
@@ -150,17 +149,18 @@ class Mesh:
             self._data_groups[key] = self._group("dp" if key == self._dp_partition else name, partition)
         return self._data_groups[key]
 
-    def _shared_kv_groups(self, config: Config) -> dict[int, Group]:
-        """For each key-value head that this rank shares with others, the TP ranks that hold it."""
-        heads, kv_heads, tp = config.model.num_attention_heads, config.model.kv_heads, self.layout.tp
-        held = [kv_heads_of(share(heads, tp, rank), heads // kv_heads) for rank in range(tp)]
+    def _shared_kv_groups(self, config: Config) -> dict[range, Group]:
+        """Returns this rank's groups of the TP ranks that hold one key head, by those ranks."""
+        sets = dict.fromkeys(
+            holders(heads, heads // key_heads, self.layout.tp, head)
+            for heads, key_heads in config.model.grouped_heads().values()
+            for head in range(key_heads)
+        )
         groups, tp_groups = {}, self.layout.groups(("tp",))
-        for head in range(kv_heads):
-            holders = [rank for rank in range(tp) if head in held[rank]]
-            if len(holders) > 1:
-                group = self._group(f"kv_{head}", [tuple(ranks[r] for r in holders) for ranks in tp_groups])
-                if group.size > 1:
-                    groups[head] = group
+        for sharing in (each for each in sets if len(each) > 1):
+            group = self._group(sharing_group(sharing), [tuple(ranks[r] for r in sharing) for ranks in tp_groups])
+            if group.size > 1:
+                groups[sharing] = group
         return groups
 
     def _warm_up(self) -> None:

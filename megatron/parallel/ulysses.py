@@ -54,12 +54,42 @@ class Ulysses:
         """[all tokens, own heads x width] to [own tokens, all heads x width]."""
         own, widths = tokens[self._cp.rank], [heads * self._width for heads in self._queries]
         send, receive = [count * len(self.heads) for count in tokens], [own * heads for heads in self._queries]
-        self._count_attention()
-        if out.requires_grad:
-            out.register_hook(self._count_attention)
+        _count_mixing(self._cp, out)
         received = yield from domino.all_to_all(out.reshape(-1, self._width), self._cp, send, receive)
         return side_by_side(received.flatten(), own, widths)
 
-    def _count_attention(self, _: Tensor | None = None) -> None:
-        """Attention is all that lies between the two all-to-alls, and it hides a collective as a matmul does."""
-        self._cp.link.clock += 1
+
+class ChannelExchange:
+    """The same trade for a sublayer whose heads differ in width. No codec rounds it, since a block would mix tokens."""
+
+    def __init__(self, cp: Group, columns: Sequence[Tensor], outputs: Sequence[int]) -> None:
+        """For each rank: the columns of the input that it needs, and how many columns of the output it makes."""
+        self._cp, self._columns, self._outputs = cp, columns, outputs
+
+    def to_heads(self, x: Tensor, tokens: Sequence[int]) -> Step[Tensor]:
+        """[own tokens, all columns] to [all tokens, own columns]. `tokens` has every rank's count."""
+        own, send = len(self._columns[self._cp.rank]), [len(x) * len(each) for each in self._columns]
+        packed = torch.cat([x.index_select(1, each).flatten() for each in self._columns])
+        arriving = domino.all_to_all(packed, self._cp.exact, send, [own * count for count in tokens])
+        del x, packed
+        return (yield from arriving).view(sum(tokens), own)
+
+    def to_tokens(self, out: Tensor, tokens: Sequence[int]) -> Step[Tensor]:
+        """[all tokens, own columns] to [own tokens, all columns]."""
+        own = tokens[self._cp.rank]
+        send, receive = [count * out.shape[1] for count in tokens], [own * width for width in self._outputs]
+        _count_mixing(self._cp, out)
+        return side_by_side(
+            (yield from domino.all_to_all(out.flatten(), self._cp.exact, send, receive)), own, self._outputs
+        )
+
+
+def _count_mixing(cp: Group, out: Tensor) -> None:
+    """Mixing tokens is all that lies between the two all-to-alls, and it hides a collective as a matmul does."""
+
+    def count(_: Tensor | None = None) -> None:
+        cp.link.clock += 1
+
+    count()
+    if out.requires_grad:
+        out.register_hook(count)

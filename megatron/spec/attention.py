@@ -70,7 +70,7 @@ class HeadsSpec(Sublayer):
             work.run(ROPE, self._queries_and_keys(load))
         if cp > 1:
             work.run(SHUFFLE, self._queries_and_keys(load), times=2)
-        if config.parallel.input_split_dim == "seq" or config.run.micro_batch_size == 1:
+        if load.splits_sequence:
             work.run(MERGE, heads * head, times=1 - 1 / load.slices)
 
     def _queries_and_keys(self, load: Load) -> float:

@@ -76,6 +76,11 @@ class Load:
         return self.tokens * self.config.model.hidden_size * self.stream_element * self.stream_share
 
     @property
+    def splits_sequence(self) -> bool:
+        """Whether any slices are cut along the sequence."""
+        return self.config.parallel.input_split_dim == "seq" or self.config.run.micro_batch_size == 1
+
+    @property
     def selective(self) -> bool:
         return self.config.parallel.recompute_granularity == "selective"
 

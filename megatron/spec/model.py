@@ -204,17 +204,16 @@ def describe(model: ModelConfig, moe: MoEConfig, *, one_qkv_matmul: bool = True)
     def norm(name: str, at: Layer) -> NormSpec:
         return Site(model, moe, at).norm(name, hidden)
 
-    def branch(kind: str, at: Layer) -> Branch:
+    def branch(kind: str, at: Layer, placement: str) -> Branch:
         sublayer: Sublayer = import_module(f"megatron.spec.{kind}").describe(Site(model, moe, at, one_qkv_matmul))
         before, after = (norm(f"{at.name}.{sublayer.place}_{stem}", at) for stem in ("norm", "post_norm"))
-        placement = model.norm_placement
         return Branch(None if placement == "post" else before, sublayer, None if placement == "pre" else after)
 
     def layer(index: int) -> LayerSpec:
         at = Layer(index, f"layers.{index}")
         kinds = model.kinds_of(index, moe.has_experts(min(index, model.num_layers - 1)))
         residual = model.apply_residual_connection_post_layernorm, model.residual_multiplier
-        return LayerSpec(at, tuple(branch(kind, at) for kind in kinds), *residual)
+        return LayerSpec(at, tuple(branch(kind, at, model.norm_placement_of(kinds)) for kind in kinds), *residual)
 
     def prediction(index: int) -> PredictionSpec:
         at = (spec := layer(index)).layer

@@ -47,7 +47,7 @@ def matrices(weights: Iterable[Weight], split_qkv: bool) -> list[Matrix]:
     """The costliest first, in an order that depends on neither the layout nor that of `weights`."""
     members: dict[str, dict[str, Weight]] = {}
     for weight in filter(is_matrix, weights):
-        apart = not weight.part_of or (split_qkv and weight.zero_class == "attention")
+        apart = not weight.part_of or (split_qkv and weight.part_of.endswith(".qkv"))
         members.setdefault(weight.name if apart else weight.part_of, {})[weight.name] = weight
     found = []
     for _, named in sorted(members.items()):

@@ -84,7 +84,7 @@ class Site(NamedTuple):
     def stds(self) -> tuple[float, float]:
         """The deviations of the initial weights, for matrices into a sublayer and for those out of it."""
         std = self.model.init_method_std
-        return std, std / math.sqrt(2 * self.model.num_layers)
+        return std, std / math.sqrt(self.model.branch_count)
 
     def name(self, stem: str) -> str:
         return f"{self.layer.name}.{stem}"

@@ -6,7 +6,7 @@ gradient sums, the gradient norm, the optimizer's groups and checkpoints, which 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
@@ -36,9 +36,10 @@ class Weight:
     shape: tuple[int, ...]  # a matrix is [out, in]
     _: KW_ONLY
     layer: Layer = Layer()
-    role: Literal["matrix", "table", "gain", "bias", "buffer"] = "matrix"  # a buffer is saved, and has no gradient
+    role: Literal["matrix", "table", "filter", "gain", "bias", "buffer"] = "matrix"  # a buffer has no gradient
     std: float = 0.0  # initial values are normal with this deviation, or, at 0, `fill`
     fill: Any = 0.0  # a number, or the whole tensor
+    quantile: Callable[[float], float] | None = None  # in place of both, it turns uniform numbers into the values
     cut: Cut | None = None  # None: every TP rank holds all of it
     zero_class: WeightClass = "dense"
     expert: tuple[int, int] | None = None  # its number, of how many
@@ -71,6 +72,21 @@ def stacked_shape(stack: Sequence[Rectangle]) -> tuple[int, int]:
     return sum(len(each.rows) for each in stack), stack[0].width
 
 
+def holders(heads: int, readers: int, ranks: int, block: int) -> range:
+    """Returns the ranks that have any of the heads that read a block, such as a key-value head."""
+    each, longer = divmod(heads, ranks)
+
+    def owner(head: int) -> int:
+        return head // (each + 1) if head < longer * (each + 1) else (head - longer) // each
+
+    return range(owner(block * readers), owner((block + 1) * readers - 1) + 1)
+
+
+def sharing_group(tp_ranks: range) -> str:
+    """Returns the name of the group in which these TP ranks sum the gradients of the blocks that they share."""
+    return f"kv_{tp_ranks[0]}_to_{tp_ranks[-1]}"
+
+
 class Position(NamedTuple):
     """A rank's place on the axes that cut weights."""
 
@@ -99,11 +115,13 @@ class Position(NamedTuple):
             yield whole
             return
         dim, block, readers = weight.cut
-        own = share(weight.shape[dim] // block * readers, size, rank)
+        heads = weight.shape[dim] // block * readers
+        own = share(heads, size, rank)
 
         def sums(index: int) -> tuple[str, ...]:
-            alone = own.start <= index * readers and (index + 1) * readers <= own.stop
-            return ("embedding",) * (weight.name == "embedding.weight") if alone else (f"kv_{index}",)
+            if readers > 1 and len(ranks := holders(heads, readers, size, index)) > 1:
+                return (sharing_group(ranks),)
+            return ("embedding",) if weight.name == "embedding.weight" else ()
 
         runs = groupby(kv_heads_of(own, readers), sums) if readers > 1 else [(sums(own.start), own)]
         for groups, run in runs:

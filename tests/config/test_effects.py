@@ -33,7 +33,7 @@ def other_values(each, value):
     if ... in each.items:
         return [(2.0,)]
     if each.parse:
-        return [2]
+        return ["G-" if "pattern" in each.name else "G*"] if each.type is str else [2]
     if choices := getattr(each.type, "__args__", None):
         return [(3, 0)] if each.name == "window_size" else [c for c in choices if c != value]
     return [not value] if each.type is bool else [value * 2 if value else each.type(2)]
@@ -48,7 +48,13 @@ def test_every_flag_of_the_model_says_what_it_affects():
 
 
 @pytest.mark.parametrize(
-    "model", [GPT, replace(LLAMA, ffn_hidden_size=48, qk_layernorm=True), replace(LLAMA, multi_latent_attention=True)]
+    "model",
+    [
+        GPT,
+        replace(LLAMA, ffn_hidden_size=48, qk_layernorm=True),
+        replace(LLAMA, multi_latent_attention=True),
+        replace(LLAMA, layer_mixers="GM", mamba_head_dim=4, mamba_num_groups=1),
+    ],
 )
 @pytest.mark.parametrize("moe", [DENSE, SPARSE])
 def test_a_flag_that_changes_a_shape_is_one_of_the_tensors(model, moe):

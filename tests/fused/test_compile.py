@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu_parts import jobs
-from megatron.tools.selfcheck.compare import LLAMA
+from megatron.tools.selfcheck.compare import DOCUMENTS, LLAMA
 from tests.fused.ahead_of_time import narrow_offsets
 
 ROOT = Path(__file__).parents[2]
@@ -20,6 +20,7 @@ EVERYTHING = f"""{WIDE} --bf16 --swiglu --position-embedding-type rope --qk-laye
     --fp8-format hybrid"""
 LATENT = f"""{EVERYTHING} --multi-latent-attention --glu-linear-offset 1 --activation-func-clamp-value 7"""
 EXPERTS = f"{EVERYTHING} --num-experts 128 --moe-router-topk 8 --moe-router-pre-softmax"
+RECURRENT = f"{WIDE} {LLAMA} {DOCUMENTS} --bf16 --layer-mixers GM --mamba-num-groups 2"
 GROUPS = "--moe-router-num-groups 8 --moe-router-group-topk 4 --moe-router-enable-expert-bias"
 OTHERS = [
     f"{WIDE} {LLAMA} --bf16 --num-experts 256 --moe-router-topk 8 --moe-router-score-function sigmoid {GROUPS}",
@@ -49,7 +50,7 @@ def builds(*jobs):
 
 
 def test_every_kernel_compiles_with_wide_loads_and_64_bit_offsets():
-    found, launched = builds(EXPERTS, LATENT), {WIRE}
+    found, launched = builds(EXPERTS, LATENT, RECURRENT), {WIRE}
     for path in ROOT.glob("[dm]*/fused/*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         launched |= {f"{module}.{name}" for name in re.findall(r"(?:launch|_run)\(\s*(_\w+),", path.read_text())}

@@ -50,6 +50,8 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
             "mtp_hsm",
             "mtp_hybrid_override_pattern",
             "is_hybrid_model",
+            "hybrid_layer_pattern",
+            "hybrid_override_pattern",
             "moe_latent_size",
             "moe_mlp_glu_interleave_size",
             "moe_shared_expert_glu_interleave_size",

@@ -65,6 +65,8 @@ def check_exportable(source: Source) -> None:
     model, moe = source.model, source.moe
     shared = moe.num_experts and moe.moe_shared_expert_intermediate_size
     all_sparse = all(map(moe.has_experts, range(model.num_layers)))
+    if model.pattern:
+        raise UserError(f"{source.path} is a hybrid model, which is not written for Megatron. Use --to hf or native.")
     lacking: dict[str, object] = {option(name): True for name in _lost(model, moe)}
     lacking |= {
         "--position-embedding-type longrope": model.rope_kind == "longrope",

@@ -6,7 +6,7 @@ Each topic has a file, with a class that adds its flags, their meanings and thei
 from dataclasses import dataclass
 
 from megatron.config.model.base import WIDEST
-from megatron.config.model.latent import LatentFlags
+from megatron.config.model.hybrid import HybridFlags
 from megatron.config.model.mlp import ACTIVATIONS, GATED
 from megatron.config.model.patterns import MOST_LAYERS, parse_layer_pattern
 
@@ -14,9 +14,5 @@ __all__ = ["ACTIVATIONS", "GATED", "MOST_LAYERS", "WIDEST", "ModelConfig", "pars
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(LatentFlags):
+class ModelConfig(HybridFlags):
     """Model"""
-
-    def kinds_of(self, layer: int, has_experts: bool) -> tuple[str, ...]:
-        """Returns the kind of each of a layer's sublayers, by the name of its module in megatron/spec/."""
-        return self.attention_kind, "experts" if has_experts else "mlp"

@@ -97,6 +97,10 @@ class AttentionFlags(MlpFlags):
             return self.window
         return self.window if (every[layer % len(every)] if isinstance(every, tuple) else (layer + 1) % every) else None
 
+    def grouped_heads(self) -> dict[str, tuple[int, int]]:
+        """Returns each number of heads that TP cuts, by its flag, with the number of key heads that they read."""
+        return {"--num-attention-heads": (self.num_attention_heads, self.kv_heads)}
+
     def problems(self) -> list[str]:
         found, heads = super().problems() + self._head_problems(), self.num_attention_heads
         if heads % self.kv_heads:

@@ -7,7 +7,11 @@ from megatron.config.effects import LOGITS, TENSORS, Effect
 from megatron.config.flag import flag, option
 from megatron.config.model.base import LARGEST_FACTOR, WIDEST, BaseFlags
 
-MLP_WIDTH = Effect("tensors", lambda m: m.mlp_width, when=lambda m: not all(map(m.has_experts, range(m.num_layers))))
+MLP_WIDTH = Effect(
+    "tensors",
+    lambda m: m.mlp_width,
+    when=lambda m: any("mlp" in m.kinds_of(i, m.has_experts(i)) for i in range(m.num_layers)) or "-" in m.symbols,
+)
 ACTIVATION = Effect("logits", lambda m: m.activation)
 GLU = replace(LOGITS, when=lambda m: m.gated)
 

@@ -124,10 +124,11 @@ class StockParts(private.TorchDispatchMode):
             raise _no_values(name, f"applies {operator} to")
         match operator, numbers:
             case ("zero_", []) | ("fill_", [_]):
-                stack = [replace(each, std=0.0, fill=float(sum(numbers))) for each in records[parameter]]
-            case ("normal_", [] | [0] | [0, _]):
-                stack = [replace(each, std=numbers[1] if numbers[1:] else 1.0, fill=0.0) for each in records[parameter]]
-            case ("mul_" | "div_", [number]):
+                stack = [replace(each, std=0.0, fill=float(sum(numbers)), quantile=None) for each in records[parameter]]
+            case ("normal_", [] | [0] | [0, _]) if parameter.dim() <= 2:
+                std = numbers[1] if numbers[1:] else 1.0
+                stack = [replace(each, std=std, fill=0.0, quantile=None) for each in records[parameter]]
+            case ("mul_" | "div_", [number]) if not any(each.quantile for each in records[parameter]):
                 factor = number if operator == "mul_" else 1 / number
                 stack = [replace(each, std=each.std * factor, fill=each.fill * factor) for each in records[parameter]]
             case _:

@@ -32,6 +32,9 @@ LATENT = """--multi-latent-attention --position-embedding-type rope --q-lora-ran
     --qk-pos-emb-head-dim 4 --v-head-dim 7"""
 YARN = "--rotary-scaling-factor 8 --original-max-position-embeddings 64 --yarn-beta-fast 4 --rotary-base 100"
 WINDOWS = "--window-size 4,0 --window-attn-skip-freq 2"
+DELTA_NET = """--normalization RMSNorm --linear-num-key-heads 3 --linear-num-value-heads 6 --linear-key-head-dim 5
+    --linear-value-head-dim 7"""
+MAMBA = "--mamba-num-heads 5 --mamba-num-groups 1 --mamba-head-dim 6 --mamba-state-dim 7"
 # What each of these families adds to a plain layer, at this size.
 FAMILIES = {
     "Gemma 3": f"""--normalization RMSNorm --position-embedding-type rope --geglu --norm-placement both --qk-layernorm
@@ -43,6 +46,9 @@ FAMILIES = {
         {WINDOWS} --position-embedding-type yarn {YARN} --no-yarn-correction-range-round-to-int""",
     "DeepSeek-V3": f"""{LLAMA} {LATENT} --qk-layernorm --latent-norm-epsilon 0.01 {YARN} --mscale-all-dim 0.7
         --mtp-num-layers 1""",
+    "Qwen3.5": f"""{LLAMA} {DELTA_NET} --experimental-attention-variant gdn --linear-attention-freq 2 --qk-layernorm
+        --attention-output-gate --rotary-percent 0.5""",
+    "Granite 4": f"{LLAMA} {MAMBA} --layer-mixers M* --residual-multiplier 0.3",
 }
 DOCUMENTS = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
 LR, DECOUPLED_LR, WEIGHT_DECAY = 0.01, 0.02, 0.1
@@ -86,9 +92,11 @@ def random_weights(config: Config, seed: int = 0) -> dict[str, Tensor]:
     weights = {}
     for name, shape in shapes(config.model, config.moe).items():
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        values = torch.randn(shape, generator=generator) * (shape[1] ** -0.5 if len(shape) == 2 else 0.1)
+        values = torch.randn(shape, generator=generator) * (shape[-1] ** -0.5 if len(shape) > 1 else 0.1)
         if name.endswith("norm.weight") and not config.model.apply_layernorm_1p:
             values += 1
+        if name.endswith("a_log.weight"):  # so that a state is remembered for many tokens
+            values -= 2
         weights[name] = values.bfloat16().double()
     return weights
 

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import groupby, product
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,26 @@ from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.optimizer import OptimizerConfig
 from megatron.tools.selfcheck.oracle_optimizers import oracle_optimizer
+from megatron.tools.selfcheck.oracle_recurrent import MIXERS, Mixer
+
+
+def symbols_of(model: ModelConfig, moe: MoEConfig, index: int) -> str:
+    """A layer's sublayers, as in Megatron's patterns."""
+    last, every = min(index, model.num_layers - 1), model.linear_attention_freq
+    if pattern := model.hybrid_layer_pattern:
+        return (index > last and model.mtp_hybrid_override_pattern) or pattern[last]
+    mixer = model.layer_mixers[last] if model.layer_mixers else "*"
+    if model.experimental_attention_variant and every:
+        mixer = "G" if (every[last] if isinstance(every, tuple) else (last + 1) % every) else "*"
+    return mixer + ("E" if moe.num_experts and moe.has_experts(last) else "-")
+
+
+def placement_of(model: ModelConfig, symbols: str) -> str:
+    return "pre" if model.recurrent_pre_norm and symbols[0] in MIXERS else model.norm_placement
+
+
+def site_of(symbol: str) -> str:
+    return "mlp" if symbol in "-E" else "attention"
 
 
 def shapes(model: ModelConfig, moe: MoEConfig) -> dict[str, tuple[int, ...]]:
@@ -73,14 +93,19 @@ def shapes(model: ModelConfig, moe: MoEConfig) -> dict[str, tuple[int, ...]]:
             add(f"{layer}.join", (hidden, 2 * hidden), False)
             for stem in ("embedding", "hidden", "final"):
                 add_norm(f"{layer}.{stem}_norm", hidden)
-        for stem in {"pre": ["norm"], "post": ["post_norm"], "both": ["norm", "post_norm"]}[model.norm_placement]:
-            add_norm(f"{layer}.attention_{stem}", hidden)
-            add_norm(f"{layer}.mlp_{stem}", hidden)
-        (add_latent_attention if model.multi_latent_attention else add_attention)(f"{layer}.attention")
-        if model.softmax_type == "learnable":
-            add(f"{layer}.attention.sinks", (model.num_attention_heads,), False)
-        if not (moe.num_experts and moe.has_experts(min(index, model.num_layers - 1))):
+        symbols = symbols_of(model, moe, index)
+        stems = {"pre": ["norm"], "post": ["post_norm"], "both": ["norm", "post_norm"]}[placement_of(model, symbols)]
+        for stem, symbol in product(stems, symbols):
+            add_norm(f"{layer}.{site_of(symbol)}_{stem}", hidden)
+        if mixer := MIXERS.get(symbols[0]):
+            found |= {f"{layer}.{mixer.name}.{name}": shape for name, shape in mixer.shapes(model).items()}
+        elif symbols[0] in "*+":
+            (add_latent_attention if model.multi_latent_attention else add_attention)(f"{layer}.attention")
+            if model.softmax_type == "learnable":
+                add(f"{layer}.attention.sinks", (model.num_attention_heads,), False)
+        if "-" in symbols:
             add_mlp(f"{layer}.mlp", model.mlp_width)
+        if "E" not in symbols or not moe.num_experts:
             continue
         add(f"{layer}.moe.router", (moe.num_experts, hidden), moe.moe_router_bias)
         if moe.moe_shared_expert_gate and moe.moe_shared_expert_intermediate_size:
@@ -148,19 +173,32 @@ class Oracle:
         return self._linear("embedding" if self.model.tied else "output", x) * self.model.logits_multiplier
 
     def _layer(self, layer: str, index: int, x: Tensor, batch: Batch) -> Tensor:
-        model = self.model
-        for site in ("attention", "mlp"):
-            normed = x if model.norm_placement == "post" else self._norm(f"{layer}.{site}_norm", x)
-            if site == "attention":
+        model, symbols = self.model, symbols_of(self.model, self.moe, int(layer.removeprefix("layers.")))
+        placement = placement_of(model, symbols)
+        for symbol, site in zip(symbols, map(site_of, symbols)):
+            normed = x if placement == "post" else self._norm(f"{layer}.{site}_norm", x)
+            if symbol in MIXERS:
+                branch = self._recurrent(MIXERS[symbol], layer, normed, batch)
+            elif site == "attention":
                 branch = self._attention(f"{layer}.attention", index, normed, batch)
-            elif f"{layer}.moe.router.weight" in self.weights:
+            elif symbol == "E":
                 branch = self._experts(f"{layer}.moe", normed, batch)
             else:
                 branch = self._mlp(f"{layer}.mlp", normed)
-            if model.norm_placement != "pre":
+            if placement != "pre":
                 branch = self._norm(f"{layer}.{site}_post_norm", branch)
             x = (normed if model.apply_residual_connection_post_layernorm else x) + model.residual_multiplier * branch
         return x
+
+    def _recurrent(self, mixer: Mixer, layer: str, x: Tensor, batch: Batch) -> Tensor:
+        """Takes each document alone."""
+        prefix = f"{layer}.{mixer.name}."
+        weights = {name.removeprefix(prefix): value for name, value in self.weights.items() if name.startswith(prefix)}
+        starts = torch.zeros_like(batch.tokens) if batch.first_keys is None else batch.first_keys
+        lengths = [len([*tokens]) for row in starts.tolist() for _, tokens in groupby(row)]
+        return torch.cat([mixer.compute(self.model, weights, each) for each in x.flatten(0, 1).split(lengths)]).view_as(
+            x
+        )
 
     def backward(self, batches: Sequence[Batch]) -> tuple[float, dict[str, Tensor]]:
         """The logged loss and the raw gradients of one global batch, given as its micro-batches."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron.config.optimizer import OptimizerConfig
+from megatron.tools.selfcheck.oracle_recurrent import MIXERS
 
 # Each step's three coefficients, and the step from which the list repeats.
 _SCHEDULES = {
@@ -59,6 +60,10 @@ class _Muon(torch.optim.AdamW):
                 joined = [re.sub(r"\.gate\.weight$", ".up.weight", name)]
                 if options.muon_no_split_qkv:  # latent attention has no `k`, and its matrices stay whole
                     joined.insert(0, re.sub(r"\.attention\.(q|v|gate)\.weight$", ".attention.k.weight", name))
+                sublayer, stem, _ = ("", *name.rsplit(".", 2))[-3:]
+                if stem != "out" and any(sublayer.endswith(f".{mixer.name}") for mixer in MIXERS.values()):
+                    self.matrices[sublayer].append(group)  # a recurrent sublayer's input projection is one matrix
+                    continue
                 self.matrices[next((other for other in joined if other in names - {name}), name)].append(group)
 
     @torch.no_grad()

@@ -1,0 +1,224 @@
+"""What the sublayers have in common that carry a state of a fixed size along the sequence.
+
+Each projects its input, convolves some of the channels over the last few tokens, mixes tokens within each head, gates
+the result and projects it back. TP and CP cut the heads, as they do attention's, so the traffic has the same form. A
+sequence slice passes on the convolution's last inputs and each head's state, neither of which grows with the length.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import ClassVar, NamedTuple
+
+from domino.slices import share
+from megatron.config import Config
+from megatron.config.layout import kv_heads_of
+from megatron.spec.load import Load
+from megatron.spec.sublayers import AffineSpec, NormSpec, Sublayer
+from megatron.spec.weights import Cut, Stack, Weight
+from megatron.spec.work import SHUFFLE, Kernel, Work
+
+CHUNK = 64  # tokens that are mixed by matmuls at once; only the state is passed from chunk to chunk
+
+# Passes are counted in the code, and include the second forward of whatever backward computes again.
+CONVOLUTION = Kernel(110, 70, 7)
+GATED_NORM = Kernel(70, 45, 8)
+LIBRARY_SCAN = Kernel(8, 250)  # over the inputs and the chunks' states
+CHUNKED_SCAN = Kernel(14, 330)  # over the same, in fp32
+CHUNK_OPERATORS = 18  # for each chunk of the scan in PyTorch
+
+Channels = dict[str, Cut]  # matrices of the projection, by name. A cut's block is the rows for a head, or a group.
+
+
+class Uniform(NamedTuple):
+    """The quantile function of initial values that are spread evenly, and then pass through `then`."""
+
+    low: float
+    high: float
+    then: Callable[[float], float] = float
+
+    def __call__(self, share: float) -> float:
+        return self.then(self.low + share * (self.high - self.low))
+
+
+@dataclass(frozen=True)
+class RecurrentSpec(Sublayer):
+    hidden: int
+    heads: int
+    width: int  # of a head's output
+    taps: int  # tokens that the convolution reads
+    stds: tuple[float, float]  # of the matrices in and out
+
+    filter_bias: ClassVar[bool] = False
+
+    @property
+    def inner_width(self) -> int:
+        return self.heads * self.width
+
+    def projected(self) -> list[Channels]:
+        """Returns the matmuls of the input: what the convolution reads, anything else for the heads, and the gate."""
+        raise NotImplementedError
+
+    def filtered(self) -> Channels:
+        """Returns the convolution's channels."""
+        return self.projected()[0]
+
+    def rows(self, cut: Cut) -> int:
+        return self.heads // cut.readers * cut.block
+
+    def projections(self) -> list[AffineSpec]:
+        def stacked(channels: Channels) -> AffineSpec:
+            shapes = {stem: (self.rows(cut), self.hidden) for stem, cut in channels.items()}
+            whole = f"{self.name}.in"  # Megatron holds them all as one matrix
+            return self.linear(
+                shapes, False, [*channels.values()], std=self.stds[0], zero_class="attention", part_of=whole
+            )
+
+        return [stacked(channels) for channels in self.projected()]
+
+    def filters(self) -> AffineSpec:
+        """Returns the convolution's weights, whose last tap meets the current token. They start as PyTorch's do."""
+        spread = Uniform(-(self.taps**-0.5), self.taps**-0.5)
+        weights, biases = [], []
+        for stem, cut in self.filtered().items():
+            name, rows = f"{self.name}.conv_{stem}", self.rows(cut)
+            weights.append(self.small(f"{name}.weight", (rows, 1, self.taps), cut, spread))
+            biases.append(self.small(f"{name}.bias", (rows,), cut, spread))
+        return AffineSpec(tuple(weights), tuple(biases) if self.filter_bias else ())
+
+    def small(self, name: str, shape: tuple[int, ...], cut: Cut, start: Uniform | float) -> Weight:
+        """Returns a weight that no matmul reads."""
+        quantile, fill = (start, 0.0) if isinstance(start, Uniform) else (None, start)
+        return Weight(
+            name,
+            shape,
+            layer=self.layer,
+            role="filter" if len(shape) > 1 else "bias",
+            fill=fill,
+            quantile=quantile,
+            cut=cut,
+            zero_class="attention",
+        )
+
+    def output(self) -> AffineSpec:
+        shapes = {"out": (self.hidden, self.inner_width)}
+        return self.linear(shapes, False, Cut(1, self.width), std=self.stds[1], zero_class="attention")
+
+    def parameters(self) -> list[Stack]:
+        return [stack for affine in (*self.projections(), self.filters(), self.output()) for stack in affine]
+
+    def flops(self, length: int, causal: bool) -> float:
+        return super().flops(length, causal) + 6 * self.taps * sum(map(self.rows, self.filtered().values()))
+
+    def sent(self, load: Load) -> Counter[str]:
+        """The gate stays with its tokens."""
+        inputs = sum(self.columns(each, heads) for each in self.projected()[:-1] for heads in self._by_cp_rank(load))
+        return Counter(CP=inputs + load.part(self.heads) * self.width)
+
+    def add_work(self, work: Work) -> None:
+        load = work.load
+        work.run(CONVOLUTION, self.mixing(self.filtered(), load) * load.column)
+        if load.layout.cp > 1:
+            work.run(SHUFFLE, self.sent(load)["CP"] * load.column)
+
+    def columns(self, channels: Channels, heads: range) -> int:
+        """Returns how many of these channels some heads read."""
+        return sum(len(kv_heads_of(heads, cut.readers)) * cut.block for cut in channels.values())
+
+    def mixing(self, channels: Channels, load: Load) -> int:
+        """Returns the size of these channels on the fullest CP rank, in columns of that rank's own tokens."""
+        return self.columns(channels, self._by_cp_rank(load)[0]) * load.layout.cp
+
+    def _by_cp_rank(self, load: Load) -> list[range]:
+        own = share(self.heads, load.layout.tp, load.tp_rank)
+        parts = (share(len(own), load.layout.cp, rank) for rank in range(load.layout.cp))
+        return [own[part.start : part.stop] for part in parts]
+
+
+@dataclass(frozen=True)
+class ScanSpec(RecurrentSpec):
+    """Each head has a state of [key width, width], which decays, takes in keys and values, and answers queries."""
+
+    key_heads: int  # each serves as many consecutive heads
+    key_width: int
+    norm: NormSpec  # of the output, with the gate
+
+    # Numbers that backward holds for each token and head, as multiples of: a key, a value, a row of a chunk's scores,
+    # and a token's share of its chunk's state. They are in the job's type with fla-core, and in fp32 without.
+    library_temporaries: ClassVar[tuple[float, ...]]
+    chunked_temporaries: ClassVar[tuple[float, ...]]
+
+    @property
+    def per_key(self) -> int:
+        return self.heads // self.key_heads
+
+    def head_numbers(self) -> Stack:
+        """Returns the weights that have one number for each head."""
+        raise NotImplementedError
+
+    def per_head(self, stem: str, start: Uniform | float) -> Weight:
+        return self.small(f"{self.name}.{stem}.weight", (self.heads,), Cut(0), start)
+
+    def decay_rates(self) -> Weight:
+        return self.per_head("a_log", Uniform(1, 16, math.log))
+
+    def parameters(self) -> list[Stack]:
+        return [*super().parameters(), self.head_numbers(), *self.norm.parameters()]
+
+    def stored(self, load: Load) -> float:
+        """Each step keeps only its inputs, from which backward computes it again."""
+        *mixed, _ = self.projected()
+        inputs = sum(self.mixing(channels, load) for channels in (*mixed, self.filtered()))
+        state = self._head_tokens(load) / load.config.model.seq_length * self.key_width * self.width
+        states = state * load.wide_element * (load.slices - 1 if load.splits_sequence else 0)
+        return (
+            inputs * load.column + load.part(self.heads) * self.width * (2 * load.column + load.operand_column) + states
+        )
+
+    def working(self, load: Load) -> float:
+        counts = self.library_temporaries if has_library(load) else self.chunked_temporaries
+        element = load.element if has_library(load) else load.wide_element
+        numbers = sum(count * size for count, size in zip(counts, self._sizes()))
+        return numbers * element * self._head_tokens(load) / load.slices
+
+    def add_work(self, work: Work) -> None:
+        super().add_work(work)
+        load, numbers = work.load, sum(self._sizes()) * self._head_tokens(work.load)
+        work.run(GATED_NORM, load.part(self.heads) * self.width * load.column)
+        work.attention = 6 * CHUNK * 2 * numbers
+        if has_library(load):
+            work.run(LIBRARY_SCAN, numbers * load.element)
+        else:
+            work.run(CHUNKED_SCAN, numbers * load.wide_element)
+            chunks = load.config.model.seq_length / CHUNK
+            work.operators += CHUNK_OPERATORS * chunks * (1 if load.splits_sequence else load.slices)
+
+    def _sizes(self) -> tuple[float, ...]:
+        return self.key_width, self.width, CHUNK, self.key_width * self.width / CHUNK
+
+    def _head_tokens(self, load: Load) -> int:
+        return self.mixing({"heads": Cut(0)}, load) * load.tokens
+
+
+def library_obstacle(config: Config) -> str | None:
+    """Says why a job on GPUs does not try fla-core's scans."""
+    compute = config.compute
+    found = {
+        "--fused-kernels is off": compute.fused_kernels == "off",
+        "fla-core's kernels need --bf16 or --fp16": not (compute.bf16 or compute.fp16),
+        "fla-core chooses its kernels by timing them, which --deterministic-mode rules out": compute.deterministic_mode,
+        "fla-core is not installed (pip install fla-core)": not _is_installed(),
+    }
+    return next((reason for reason, applies in found.items() if applies), None)
+
+
+def has_library(load: Load) -> bool:
+    return load.gpu and library_obstacle(load.config) is None
+
+
+@cache
+def _is_installed() -> bool:
+    return find_spec("fla") is not None
