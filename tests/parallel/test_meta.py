@@ -78,15 +78,18 @@ def test_other_axes_add_no_host_read(world, flags):
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("kernel", "flags"),
     [
-        "--multi-latent-attention --num-query-groups 32 --q-lora-rank 1536 --qk-layernorm --mtp-num-layers 1",
-        "--softmax-type learnable --window-size 127,0 --qk-layernorm --qk-layernorm-scope projection",
-        f"--softmax-type off-by-one --attention-output-gate {DOCUMENTS}",
+        (
+            "cudnn",
+            "--multi-latent-attention --num-query-groups 32 --q-lora-rank 1536 --qk-layernorm --mtp-num-layers 1",
+        ),
+        ("flash", "--softmax-type learnable --window-size 127,0 --qk-layernorm --qk-layernorm-scope projection"),
+        ("flash", f"--softmax-type off-by-one --attention-output-gate {DOCUMENTS}"),
     ],
 )
-def test_latent_attention_and_sinks_use_flash_attention_and_add_no_host_read(flags):
-    assert set(step(f"--num-layers 1 --seq-length 2048 {flags}")) == KERNELS["flash"]
+def test_latent_attention_and_sinks_use_fused_attention_and_add_no_host_read(kernel, flags):
+    assert set(step(f"--num-layers 1 --seq-length 2048 {flags}")) == KERNELS[kernel]
 
 
 def test_a_second_read_would_be_seen():

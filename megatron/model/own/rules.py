@@ -152,7 +152,7 @@ class Trial:
         parts.mesh.tp = parts.mesh.tp if columns else Group(None)
         rows, length = self._shape
         positions = torch.arange(length, device=parts.mesh.device).expand(rows, length)
-        ids = positions % parts.model.vocab_size
+        ids = (positions + 1) % parts.model.vocab_size  # a loss may take id 0 for padding
         return Context(parts, Shared(Batch(ids, ids, torch.ones_like(ids), positions), counters=(seed,)), piece)
 
     def _stand_in(self, sublayer: SublayerModule, x: Operand | Tensor, context: Context) -> Step[Tensor]:
