@@ -2,7 +2,7 @@
 
     SIMGPU=shapes scripts/simulated_gpu.sh python benchmarks/launches.py [--jobs JOB ...] [TRAINER FLAGS]
 
-One process plays rank 0 of each job. PyTorch, its allocator and Triton's compiler are real, and kernels do nothing.
+One process plays one rank of each job. PyTorch, its allocator and Triton's compiler are real, and kernels do nothing.
 A steady micro-batch is the difference between a longer and a shorter step, and "rest" is what a step costs beside its
 micro-batches. Launches are kernels, copies, collectives and replays. The host's time is the longer step's over its
 micro-batches, and leaves out the driver's share of each launch. "Peak" is the most that tensors and the graphs' pool
@@ -156,15 +156,17 @@ def free_in_graph_pools() -> int:
     return sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
 
 
-def measure(world: int, flags: list[str], rounds: int) -> list[str]:
+def measure(world: int, flags: list[str], rounds: int, pp_rank: int) -> list[str]:
     """Runs in a process of its own, and returns its row of the table without the job's name."""
     from tests.simulated_gpu.device import counts
 
     config, device = parse(flags, world), torch.device("cuda", 0)
     layout = Layout.of(config, world)
+    if not 0 <= pp_rank < layout.pp:
+        raise UserError(f"--pp-rank {pp_rank} is not a rank of a pipeline of {layout.pp}. Choose other --jobs.")
     prepare_cuda(config, os.environ, old_gpu=True)
     torch.cuda.set_device(device)
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=world)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=pp_rank * world // layout.pp, world_size=world)
     with without_values():
         engine = Engine(config, Mesh(config, device), draw=False)
         few = steady_count(engine)
@@ -178,7 +180,7 @@ def measure(world: int, flags: list[str], rounds: int) -> list[str]:
     peak = max(peak, torch.cuda.max_memory_allocated() + free_in_graph_pools())
     reserved = max(reserved, torch.cuda.max_memory_reserved())
     steady = Cost(*((more - less) / few for more, less in zip(long, short)))
-    sizes = peak, memory(RankPlan.all_of(config, layout)[0]).peak, reserved
+    sizes = peak, memory(RankPlan.all_of(config, layout)[pp_rank]).peak, reserved
     return [
         "graphs" if counts()["replays"] else "eager",
         f"{steady.launches:,.1f}",
@@ -196,6 +198,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="Default: all.")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="Default: both.")
     parser.add_argument("--rounds", type=int, default=1, choices=range(1, 101), metavar="N", help="Default: 1.")
+    parser.add_argument("--pp-rank", type=int, default=0, metavar="N", help="The pipeline rank to play. Default: 0.")
     args, extra = parser.parse_known_args(argv)
     if os.environ.get("SIMGPU") != "shapes":
         raise UserError("This needs the simulated GPU. Put SIMGPU=shapes scripts/simulated_gpu.sh before the command.")
@@ -205,7 +208,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for mode in args.modes:
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
                 words = [*f"{COMMON} {flags} {MODES[mode]}".split(), *extra]
-                rows.append([name, *process.submit(measure, world, words, args.rounds).result()])
+                rows.append([name, *process.submit(measure, world, words, args.rounds, args.pp_rank).result()])
             print(*rows[-1], file=sys.stderr)
     print(f"PyTorch {torch.__version__}. Launches, host waits and host time are those of one micro-batch.\n")
     print(table(rows))

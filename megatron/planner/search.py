@@ -121,7 +121,7 @@ class Effort(NamedTuple):
     listed: int
 
 
-THOROUGH, QUICK = Effort(200, 20, 12), Effort(16, 3, 3)
+THOROUGH, QUICK = Effort(150, 16, 12), Effort(16, 3, 3)
 
 
 class _Layers(NamedTuple):
@@ -270,7 +270,8 @@ class Search:
         for dim, pairs in product(("none", "seq"), ("off", "on") if candidate.can_pair else ("off",)):
             yield {"input_split_dim": dim, "pair_micro_batches": pairs}
         yield from ({"micro_batch_size": rows} for rows in _micro_batches(candidate, MOST_TOKENS))
-        yield from map(_recomputing, (None, "selective", "full"))
+        if candidate.config.parallel.recompute_granularity:
+            yield from map(_recomputing, (None, "selective", "full"))
         # ZeRO 2 and 3 send in every micro-batch, so it may pay to shard only inside a node.
         node = self._cluster.gpus_per_node // (layout.etp * layout.ep)
         for stage, group in product(zero, [None, *[node] * (1 < node < layout.size(("fsdp", "replica")))]):
@@ -282,7 +283,8 @@ class Search:
             yield from (
                 {CHUNKS: count if count > 1 else None, "pipeline_schedule": "1f1b"} for count in _chunks(candidate)
             )
-            yield {CHUNKS: None, "pipeline_schedule": "zero-bubble"}
+            if layout.chunks <= 3:  # at its best, zero-bubble idles as long as three chunks do
+                yield {CHUNKS: None, "pipeline_schedule": "zero-bubble"}
             yield from (dict(zip(stages.ACCOUNTS, ends)) for ends in ((False, False), (False, True), (True, True)))
 
 

@@ -274,6 +274,7 @@ def test_an_impossible_expert_layout_is_refused_with_the_memory_of_the_nearest(t
     assert max(advice(f"--gpu-memory {limit / USABLE}").values()) <= limit < max(peaks.values())
 
 
+@pytest.mark.slow
 def test_llama_70b_keeps_tp_in_a_node_and_takes_less_on_a_slower_link(plan):
     fast, slow = (
         plan(f"{LLAMA_70B} --gpu-memory 80 --intra-node-bandwidth {link}")["layouts"][0] for link in (360, 20)
