@@ -17,7 +17,7 @@ SOURCES = {
 }
 # Each may import those before it.
 ORDER = """domino errors text atomic batch config spec planner parallel fused model optim data preprocess checkpoint
-    launch watch engine job reporting diagnostics trainer api tools __main__""".split()  # noqa: SIM905
+    conversations launch watch engine job reporting diagnostics trainer api tools __main__""".split()  # noqa: SIM905
 PRIVATE_HOMES = {"domino/private.py", "domino/attention/tile_kernels.py", "domino/attention/flash_kernels.py"}
 
 

@@ -7,18 +7,25 @@ from dataclasses import dataclass
 from megatron.config.flag import flag
 
 HUB = "hf://"
+# No stranger can own these names on the hub, and they are no usual names for a folder of runs.
+PUBLISHERS = {
+    *("allenai", "deepseek-ai", "EleutherAI", "google", "HuggingFaceTB", "ibm-granite", "meta-llama", "microsoft"),
+    *("mistralai", "moonshotai", "nvidia", "openai", "openai-community", "Qwen"),
+}
 
 
 def hub_name(text: str) -> str | None:
     """Returns the repository on the Hugging Face hub that a user's text names, or None if the text is a path.
 
     A mistyped path must not be sent to the hub, where a stranger may own that name. So a name without the prefix counts
-    only if it has been downloaded before, and no folder here begins like it.
+    only if it is a known publisher's or has been downloaded before, and no folder here begins like it.
     """
     if text.startswith(HUB):
         return text.removeprefix(HUB)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) or os.path.lexists(text.split("/")[0]):
         return None
+    if text.rpartition("/")[0] in PUBLISHERS:
+        return text
     from huggingface_hub import constants
 
     downloads = os.path.join(constants.HF_HUB_CACHE, f"models--{text.replace('/', '--')}", "snapshots")

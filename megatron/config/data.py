@@ -17,6 +17,7 @@ TokenizerType = Literal[
     "Llama2Tokenizer",
     "TikTokenizer",
     "NullTokenizer",
+    "SFTTokenizer",
 ]
 OWN_FLAGS = {
     "GPT2BPETokenizer": ("vocab_file", "merge_file"),
@@ -53,6 +54,10 @@ class TokenizerConfig:
         None, "NullTokenizer's end of document. Default: its last id.", least=0, below=2**31
     )
     null_tokenizer_pad_id: int = flag(-1, "NullTokenizer's padding id, left out of the loss. -1 is none.", least=-1)
+
+    def __post_init__(self) -> None:
+        if self.tokenizer_type == "SFTTokenizer":  # the same tokenizer; the parser adds its prompt format
+            object.__setattr__(self, "tokenizer_type", "HuggingFaceTokenizer")
 
     @property
     def unread(self) -> list[str]:
@@ -148,3 +153,26 @@ class DataConfig:
         if self.continue_datasets and self.dataloader_type == "cyclic":
             found.append("--continue-datasets needs --dataloader-type single: cyclic keeps no place in a dataset.")
         return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig:
+    """Conversations"""
+
+    sft: bool = flag(False, "The data flags name files of conversations; train on the assistant's turns.")
+    chat_template: str | None = flag(None, "A Jinja file. Default: the tokenizer's template.", never_empty=True)
+    sft_tokenizer_prompt_format: Literal["nemotron-h-aligned", "nemotron-nano-v2", "identity", "default"] | None = flag(
+        None, "A template of Megatron's, or default: the tokenizer's, with prompts trained. SFTTokenizer has the first."
+    )
+    no_calculate_per_token_loss: bool = flag(
+        False, "With --sft: average each micro-batch's loss alone, as Megatron does."
+    )
+    workers: int | None = flag(None, "Processes that tokenise conversations. Default: one a core.", least=1, most=1024)
+    encoding: str = flag("utf-8", "Encoding of the files of conversations.")
+    skip_bad_lines: bool = flag(False, "Skip and count conversations that are broken, or that the template refuses.")
+    max_document_chars: int = flag(2**24, "Longest conversation, in characters of its file.", least=1, most=2**30)
+
+    def problems(self) -> list[str]:
+        if self.chat_template and self.sft_tokenizer_prompt_format not in (None, "default"):
+            return ["--chat-template and --sft-tokenizer-prompt-format both give the template; keep one."]
+        return []

@@ -166,6 +166,9 @@ def _data(config: Config) -> list[Case]:
     data, tokenizer = config.data, config.tokenizer
     return [
         (True, f"the tokenizer is {tokenizer.tokenizer_type}", tokenizer.unread),
+        (not config.chat.sft, "no --sft", _named(config.chat)),
+        (config.chat.sft, "--sft", ["eod_mask_loss", "train_on_pad_token", "mid_level_dataset_surplus"]),
+        (config.chat.sft, "--sft shuffles each epoch", ["dataloader_type"]),
         (data.mock_data, "--mock-data", ["split", "data_cache_path", "mid_level_dataset_surplus"]),
         (config.model.position_embedding_type != "learned_absolute", "no learned positions", ["reset_position_ids"]),
     ]

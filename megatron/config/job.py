@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_type_hints
 
 from megatron.config.checkpoint import CheckpointConfig
-from megatron.config.data import DataConfig, TokenizerConfig
+from megatron.config.data import ChatConfig, DataConfig, TokenizerConfig
 from megatron.config.foreign import Unused
 from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
@@ -24,6 +24,7 @@ class Config:
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     data: DataConfig
+    chat: ChatConfig
     tokenizer: TokenizerConfig
     checkpoint: CheckpointConfig
     logging: LoggingConfig

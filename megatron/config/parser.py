@@ -9,7 +9,7 @@ from typing import Any
 from megatron.config import fit
 from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.deepspeed import DeepSpeedFile, read_deepspeed
-from megatron.config.flag import flags_of
+from megatron.config.flag import flags_of, option
 from megatron.config.foreign import Unused, pass_over
 from megatron.config.job import SECTIONS, Config
 from megatron.config.model import ACTIVATIONS, ModelConfig
@@ -49,6 +49,7 @@ def parse(argv: Sequence[str] | None = None, world_size: int = 1, peak: fit.Peak
         values.setdefault("recompute_num_layers", 1)
     if values.get("skip_train"):
         _spare_training_flags(values)
+    reading.problems += _add_sft_defaults(values)
     from_checkpoint = reading.build(CheckpointConfig).supplies_model
     for section in SECTIONS.values():
         if not (from_checkpoint and section in (ModelConfig, MoEConfig)):
@@ -122,6 +123,26 @@ def _add_megatrons_defaults(values: dict[str, Any]) -> None:
         values["openai_gelu"] = True
 
 
+def _add_sft_defaults(values: dict[str, Any]) -> list[str]:
+    """Sets what --sft implies, and returns the flags that contradict it."""
+    if not values.get("sft"):
+        return ["--train-epochs counts conversations, so it needs --sft."] if "train_epochs" in values else []
+    values.setdefault("micro_batch_size", 1)
+    values.setdefault("calculate_per_token_loss", not values.get("no_calculate_per_token_loss"))
+    values.update(dataloader_inter_document_masking=True, dataloader_type="single", eod_mask_loss=False)
+    problems = [
+        f"{option(name)} would cut a conversation wherever a turn ends with the end token. Drop it: --sft keeps "
+        "examples apart by itself."
+        for name in ("reset_attention_mask", "reset_position_ids")
+        if values.get(name)
+    ]
+    if values.get("mock_data"):
+        problems.append("--sft reads conversations from --data-path, and --mock-data has none; keep one.")
+    if values["calculate_per_token_loss"] and values.get("no_calculate_per_token_loss"):
+        problems.append("Pass only one of --calculate-per-token-loss and --no-calculate-per-token-loss.")
+    return problems
+
+
 def _spare_training_flags(values: dict[str, Any]) -> None:
     """An evaluation needs no rate, and a checkpoint can describe the model."""
     values.setdefault("lr", max(values.get("min_lr", 0.0), values.get("lr_warmup_init", 0.0)))
@@ -133,6 +154,8 @@ def _spare_training_flags(values: dict[str, Any]) -> None:
 def _fold(reading: Reading, world_size: int) -> Unused:
     """Rewrites other spellings and DeepSpeed's JSON as canonical fields."""
     values, spellings = reading.values, reading.build(Spellings)
+    if values.get("tokenizer_type") == "SFTTokenizer" and "chat_template" not in values:
+        values.setdefault("sft_tokenizer_prompt_format", "nemotron-h-aligned")
     path, file = spellings.deepspeed_config, DeepSpeedFile()
     assumed = path is not None and bool(values.get("dry_run")) and not os.path.exists(path)
     if path is not None and not assumed:

@@ -9,6 +9,7 @@ from megatron.config.effects import ORDER
 from megatron.config.flag import flag, option
 
 LARGEST_BATCH = 2**24
+LENGTHS = ("train_iters", "train_samples", "train_epochs")
 PLANNING = (
     "gpu_memory",
     "gpu",
@@ -67,6 +68,9 @@ class RunConfig:
     seed: int = flag(1234, "Fixes initial weights, sample order and dropout.", ORDER, least=0, below=2**32)
     train_iters: int | None = flag(None, "Length of the run, in iterations.", least=0)
     train_samples: int | None = flag(None, "Length of the run, in samples.", least=1)
+    train_epochs: float | None = flag(
+        None, "With --sft: length of the run, in passes over the conversations.", above=0, most=10**6
+    )
     train_tokens: int | None = flag(None, "Stop once this many tokens are consumed, if that comes first.", least=1)
     iterations_to_skip: tuple[int, ...] = flag((), "Pass over these iterations' batches without an update.", least=1)
     skip_train: bool = flag(
@@ -148,10 +152,11 @@ class RunConfig:
 
     def problems(self) -> list[str]:
         found = []
-        if self.train_iters is not None and self.train_samples is not None:
-            found.append("--train-iters and --train-samples both set the run's length; keep one.")
-        if self.train_iters is None and self.train_samples is None and not (self.train_tokens or self.skip_train):
-            found.append("The run has no length; give --train-iters or --train-samples.")
+        lengths = [option(name) for name in LENGTHS if getattr(self, name) is not None]
+        if len(lengths) > 1:
+            found.append(f"{lengths[0]} and {lengths[1]} both set the run's length; keep one.")
+        if not (lengths or self.train_tokens or self.skip_train):
+            found.append("The run has no length; give --train-iters or --train-samples, or with --sft, --train-epochs.")
         if self.step_batch_size_schedule and (self.global_batch_size or self.rampup_batch_size):
             other = "--global-batch-size" if self.global_batch_size else "--rampup-batch-size"
             found.append(f"--step-batch-size-schedule and {other} both set the batch size; keep one.")

@@ -28,6 +28,10 @@ BLOCK = 1 << 20
 Arrays = list[np.ndarray]
 
 
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "megatron-domino"
+
+
 class IndexCache:
     """Uses `folder` if given; else `index-cache/` beside the data, or the user's cache if that is read-only."""
 
@@ -41,7 +45,7 @@ class IndexCache:
         if self.folder is None and work < WORTH_KEEPING:
             return build()
         name = hashlib.sha256(json.dumps([FORMAT, key], sort_keys=True).encode()).hexdigest()[:32] + ".index"
-        own = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "megatron-domino"
+        own = user_cache()
         folders = [Path(self.folder)] if self.folder else [Path(beside).parent / "index-cache", own / "index-cache"]
         for folder in folders:
             if (found := self._load(folder / name, count)) is not None:

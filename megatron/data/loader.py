@@ -5,7 +5,7 @@ thread reads the batch that would come next into pinned memory, from where it is
 synchronisation. If another batch is asked for instead, that one is read on the spot.
 """
 
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -34,6 +34,18 @@ class MapDataset(Protocol):
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Prepared(Protocol):
+    """Samples that another package has made from the data flags. Their labels alone say what is trained."""
+
+    notices: list[str]
+    record: dict[str, Any]  # for the checkpoint
+
+    @property
+    def sets(self) -> Mapping[Part, Mapping[str, MapDataset]]: ...
+    @property
+    def origin(self) -> str: ...  # words for the training data, which change whenever its samples do
 
 
 class Loader:
@@ -124,24 +136,32 @@ class Data:
         saved: dict[str, Any] | None = None,
         reach: int = 0,
         datasets: Sequence[MapDataset | None] | None = None,
+        prepared: Prepared | None = None,
     ) -> None:
         self._config, self._dp_rank, self._dp_size, self._device = config, dp_rank, dp_size, device
-        self._saved = saved or {}
+        self._saved, self._prepared = saved or {}, prepared
         data = config.data
         parts = Parts(data, config.run, config.model.seq_length, tokenizer, dp_size)
         self.notices = parts.notices
-        if data.train_on_pad_token:
+        if prepared is not None:
+            tokenizer = replace(tokenizer, pad=None)
+        elif data.train_on_pad_token:
             if tokenizer.pad is None:
                 self.notices.append("--train-on-pad-token has no effect: the tokenizer has no pad token of its own.")
             tokenizer = replace(tokenizer, pad=None)
-        own_positions = datasets is not None and bool(config.model.rope_kind)
+        own_positions = (datasets is not None or prepared is not None) and bool(config.model.rope_kind)
         limit = _id_limit(config, tokenizer)
         self._collate = Collator(data, config.model.seq_length, tokenizer, limit, own_positions)
 
         sets: dict[Part, dict[str, MapDataset]] = {part: {} for part in PARTS}
         self._plan: Plan | None = None
         resume = Resume(saved, config.checkpoint.allow_data_change, reach, config.checkpoint.extend_context)
-        if datasets is None:
+        if prepared is not None:
+            sets = {part: dict(prepared.sets[part]) for part in PARTS}
+            self.notices += prepared.notices
+            if sets["train"]:
+                self._plan = parts.resumed(partial(parts.plan, prepared.origin), requested[0], resume)
+        elif datasets is None:
             for part, request in zip(PARTS, requested):
                 sets[part] |= parts.build(part, request, resume, self._once(part))
             if isinstance(train := sets["train"].get(""), FileSamples | MockSamples):
@@ -183,7 +203,7 @@ class Data:
         self.valid_sets = loaders["valid"]
 
     def _once(self, part: Part) -> bool:
-        return self._config.run.full_validation and part != "train"
+        return (self._config.run.full_validation or self._prepared is not None) and part != "train"
 
     def _loader(self, part: Part, samples: MapDataset, request: int) -> Loader:
         once, micro_batch = self._once(part), self._config.run.micro_batch_size
@@ -210,7 +230,7 @@ class Data:
         if isinstance(self.train.samples, FileSamples):
             positions = self.train.samples.positions(consumed)
             plan = replace(plan, datasets=tuple(replace(d, position=at) for d, at in zip(plan.datasets, positions)))
-        return {"consumed": consumed, "plan": plan.to_json()}
+        return {"consumed": consumed, "plan": plan.to_json(), **(self._prepared.record if self._prepared else {})}
 
     def close(self) -> None:
         for loader in (self.train, self.test, *self.valid_sets.values()):

@@ -110,7 +110,8 @@ class Parts:
         sources = self._sources.of(part)
         sets = {"": sources} if sources else {}
         if part == "valid" and self._config.multiple_validation_sets:
-            sets = {name: [replace(source, weight=None)] for name, source in zip(self._names(sources), sources)}
+            names = validation_names(self._config, [source.file.prefix for source in sources])
+            sets = {name: [replace(source, weight=None)] for name, source in zip(names, sources)}
         if whole:
             return {name: self._whole(part, members) for name, members in sets.items()}
         return {
@@ -131,13 +132,15 @@ class Parts:
     def _reading(self, sources: list[Source], request: int) -> Plan:
         return self.plan("files", request).reading(sources, self._config.mid_level_dataset_surplus)
 
-    def _names(self, sources: list[Source]) -> list[str]:
-        if not sources:
-            raise UserError("--multiple-validation-sets has no data. Pass --valid-data-path, or a share in --split.")
-        if names := list(self._config.validation_set_names):
-            if len(names) != len(sources) or len(set(names)) != len(names) or "" in names:
-                raise UserError(f"--validation-set-names needs {len(sources)} different names, one for each dataset.")
-            return names
-        names = [Path(source.file.prefix).name for source in sources]
-        uses = Counter(names)
-        return [name if uses[name] == 1 else f"{name}-{i}" for i, name in enumerate(names)]
+
+def validation_names(config: DataConfig, paths: list[str]) -> list[str]:
+    """Returns a name for each of --multiple-validation-sets."""
+    if not paths:
+        raise UserError("--multiple-validation-sets has no data. Pass --valid-data-path, or a share in --split.")
+    if names := list(config.validation_set_names):
+        if len(names) != len(paths) or len(set(names)) != len(names) or "" in names:
+            raise UserError(f"--validation-set-names needs {len(paths)} different names, one for each dataset.")
+        return names
+    names = [Path(path).name for path in paths]
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name}-{i}" for i, name in enumerate(names)]

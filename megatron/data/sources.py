@@ -24,13 +24,12 @@ class Source:
         return self.file.start(self.sequences.stop) - self.file.start(self.sequences.start)
 
 
-class Sources:
-    """Opens each file once, when a part first needs it."""
+class Blends:
+    """What the flags give each part, before any file is opened."""
 
-    def __init__(self, config: DataConfig, must_evaluate: bool = False) -> None:
-        self.config, self._must_evaluate = config, must_evaluate
-        self.files: dict[str, TokenFile] = {}
-        self._split = bool(config.data_path or config.data_args_path)
+    def __init__(self, config: DataConfig) -> None:
+        self._shares = config.shares
+        self.splits = bool(config.data_path or config.data_args_path)
         if config.data_args_path:
             self._blends = dict.fromkeys(map(str, PARTS), from_text(config.data_args_path))
         elif config.data_path:
@@ -42,6 +41,29 @@ class Sources:
         if not any(blend.words for blend in self._blends.values()):
             where = f"{self._blends['train'].origin} is empty" if config.given_sources else "No data is given"
             raise UserError(f"{where}. Pass --data-path PREFIX, or --mock-data to try without any.")
+
+    def of(self, part: Part) -> list[tuple[float | None, Word, str]]:
+        """Returns each dataset's weight, its path, and the flag or file that gave it."""
+        if self.splits and self._shares[PARTS.index(part)] == 0:
+            return []
+        blend = self._blends[part]
+        return [(weight, word, blend.origin) for weight, word in blend.weighted()]
+
+    def share_of(self, part: Part, count: int) -> range:
+        """Returns which of a dataset's `count` entries belong to this part."""
+        if not self.splits:
+            return range(count)
+        low, high = list(accumulate(self._shares, initial=0.0))[PARTS.index(part) :][:2]
+        return range(round(low * count), round(high * count))
+
+
+class Sources:
+    """Opens each file once, when a part first needs it."""
+
+    def __init__(self, config: DataConfig, must_evaluate: bool = False) -> None:
+        self.config, self._must_evaluate = config, must_evaluate
+        self.files: dict[str, TokenFile] = {}
+        self._blends = Blends(config)
 
     def _open(self, prefix: Word, origin: str) -> TokenFile:
         if not prefix.plain and not is_prefix(prefix.text):
@@ -56,18 +78,14 @@ class Sources:
 
     def of(self, part: Part) -> list[Source]:
         """Empty if the flags give this part no data."""
-        blend, shares, which = self._blends[part], self.config.shares, PARTS.index(part)
-        if self._split and shares[which] == 0:
-            return []
-        low, high = list(accumulate(shares, initial=0.0))[which : which + 2] if self._split else (0.0, 1.0)
         sources = []
-        for weight, prefix in blend.weighted():
-            file = self._open(prefix, blend.origin)
-            source = Source(file, range(round(low * len(file)), round(high * len(file))), weight)
+        for weight, prefix, origin in self._blends.of(part):
+            file = self._open(prefix, origin)
+            source = Source(file, self._blends.share_of(part, len(file)), weight)
             if source.tokens <= 0:
                 file.verify()
                 if file.start(len(file)) == 0:
-                    raise UserError(f"{prefix} holds no tokens. Leave it out of {blend.origin}.")
+                    raise UserError(f"{prefix} holds no tokens. Leave it out of {origin}.")
                 whole = f"pass --{part}-data-path in place of --data-path and --split, to read whole files"
                 raise UserError(
                     f"--split {self.config.split or '969,30,1'} leaves the {part} part of {prefix} empty: the file has "
@@ -75,6 +93,6 @@ class Sources:
                     + ("." if part == "train" else f", or {whole if self._must_evaluate else 'pass --eval-iters 0'}.")
                 )
             sources.append(source)
-        if len(sources) == 1 and not self._split:
+        if len(sources) == 1 and not self._blends.splits:
             return [replace(sources[0], weight=None)]
         return sources

@@ -165,24 +165,34 @@ class Engine:
         return (totals.loss / totals.tokens).item(), totals.tokens.item()
 
     @torch.no_grad()
-    def logits(self, tokens: Tensor) -> Tensor:
-        """Whole logits for [batch, length] ids, for generation and checks. It needs a pipeline of one stage."""
+    def logits(self, tokens: Tensor, cache: dict[Any, Any] | None = None, done: int = 0) -> Tensor:
+        """Whole logits for [batch, length] ids, for generation and checks. It needs a pipeline of one stage.
+
+        A `cache` holds what the layers have kept of the first `done` positions. Only the others are then computed and
+        returned, and the cache takes them in.
+        """
         mesh, (rows, length), vocabulary = self.mesh, tokens.shape, self.config.model.vocab_size
         assert mesh.pp.size == 1
         positions = torch.arange(length, device=tokens.device).expand(rows, length)
-        shared = Shared(Batch(tokens, tokens, torch.ones_like(tokens), positions))
-        contexts = [Context(self.parts, shared, each) for each in domino.split(rows, length, *self.split)]
+        batch = Batch(tokens, tokens, torch.ones_like(tokens), positions)
+        if cache is None:
+            shared, slices = Shared(batch), domino.split(rows, length, *self.split)
+        else:
+            shared = Shared(batch, carried=cache, goes_on=True)
+            slices = [domino.Slice(0, 1, range(rows), range(done, length))]
+        contexts = [Context(self.parts, shared, each) for each in slices]
         prefetch = WeightPrefetch(self.store, self.model.stages[0], Task("forward", 0, 0), self.parts.schedule)
         with self.model.evaluating():
             ids = [each.tokens_of(tokens) for each in contexts]
             outputs = finish(self.model(0, ids, contexts, prefetch, logits=True))
         mesh.link.turn(None)
         self.parts.kernels.pass_ended()
-        whole = outputs[0].new_empty(rows, length, vocabulary)
+        whole = outputs[0].new_empty(rows, length - done, vocabulary)
         for context, own in zip(contexts, outputs):
             own = mesh.tp.all_gather(own, [len(part) for part in cut(vocabulary, mesh.tp.size)], 1).wait()
             own = mesh.cp.all_gather(own, context.token_counts).wait()
-            context.slice.of(whole).copy_(own.view(*context.slice.shape, vocabulary))
+            place = context.slice.of(whole) if cache is None else whole
+            place.copy_(own.view(*context.slice.shape, vocabulary))
         return whole
 
     def gradients(self) -> list[Shard]:

@@ -19,6 +19,7 @@ from megatron.engine.step import Engine, Recipe
 from megatron.errors import UserError
 from megatron.job.agreement import Agreement
 from megatron.job.checkpoints import Checkpoints
+from megatron.job.conversations import prepare_conversations
 from megatron.launch import startup
 from megatron.launch.teardown import Groups
 from megatron.parallel.host_group import HostGroup
@@ -100,6 +101,12 @@ def prepare(
     monitor.follow(mesh.link, mesh.place["pp"], {group.name for group in mesh.shared_kv.values()})
     monitor.at(0, "start-up")
     timetable = Timetable(config.run, config.model.seq_length, mesh.dp.size)
+    conversations = None
+    if config.chat.sft:
+        if datasets is not None:
+            raise UserError("--sft reads the files of the data flags, so it cannot take your own datasets. Drop it.")
+        conversations = prepare_conversations(config, tokenizer, checkpoints, timetable, hosts, agreement)
+        config, timetable = replace(config, run=conversations.run), replace(timetable, run=conversations.run)
     schedule = RateSchedule.of(config.schedule, timetable)
     schedule = replace(schedule, **checkpoints.schedule(asdict(schedule)))  # a refused job takes over no folder
     cleanup.callback(checkpoints.close)
@@ -126,6 +133,7 @@ def prepare(
             saved=checkpoints.data,
             reach=timetable.reach(checkpoints.progress),
             datasets=datasets,
+            prepared=conversations,
         ),
     )
     cleanup.callback(data.close)

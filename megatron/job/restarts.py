@@ -30,7 +30,7 @@ BLENDS = ("data_path", "train_data_path", "data_args_path", "per_split_data_args
 TRAINING = (
     *(each.name for section in (OptimizerConfig, ScheduleConfig) for each in fields(section)),
     *("seed", "iterations_to_skip", "rampup_batch_size", "step_batch_size_schedule", "split"),
-    *("train_iters", "train_samples", "train_tokens"),
+    *("train_iters", "train_samples", "train_epochs", "train_tokens"),
 )
 # So is one that gives other values to these. Where it gives none, they follow from the checkpoint or the layout.
 IF_GIVEN = (*(each.name for section in (ModelConfig, MoEConfig) for each in fields(section)), "global_batch_size")

@@ -7,6 +7,7 @@ would cap a large machine. Only a few chunks per worker are in flight, so memory
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from array import array
 from collections import deque
@@ -16,6 +17,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
+from typing import TypeVar
 
 import numpy as np
 
@@ -27,6 +29,7 @@ from megatron.preprocess.long_texts import in_pieces
 from megatron.preprocess.records import Chunk, texts_of
 from megatron.preprocess.writer import token_type
 
+T = TypeVar("T")
 LONG = 1 << 23  # characters in a document that may take a gigabyte to tokenise
 
 
@@ -96,11 +99,11 @@ def encode_chunks(
     first = list(islice(chunks, 2))
     work = partial(_encode_in_worker, config, keys=keys, append_eod=append_eod)
     if workers > 1 and len(first) > 1:
-        yield from _in_workers(chain(first, chunks), work, workers)
+        yield from in_workers(chain(first, chunks), work, workers)
         return
     for span, chunk in chain(first, chunks):
         if _longest(chunk)[0] > LONG:
-            yield from _in_workers([(span, chunk)], work, 1)
+            yield from in_workers([(span, chunk)], work, 1)
         else:
             yield span, _encode(tokenizer, chunk, keys, append_eod)
 
@@ -110,13 +113,17 @@ def _longest(chunk: Chunk) -> tuple[int, int]:
     return max(((size, number) for number, _, size in chunk), default=(0, 0))
 
 
-def _in_workers(
-    chunks: Iterable[tuple[Span, Chunk]], work: Callable[[Chunk], Encoded], workers: int
-) -> Generator[tuple[Span, Encoded], None, None]:
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
-    in_flight: deque[tuple[Span, tuple[int, int], Future[Encoded]]] = deque()
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
-    def oldest() -> tuple[Span, Encoded]:
+
+def in_workers(
+    chunks: Iterable[tuple[Span, Chunk]], work: Callable[[Chunk], T], workers: int, start_method: str = "spawn"
+) -> Generator[tuple[Span, T], None, None]:
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context(start_method), _start_worker)
+    in_flight: deque[tuple[Span, tuple[int, int], Future[T]]] = deque()
+
+    def oldest() -> tuple[Span, T]:
         encoded = in_flight[0][2].result()
         return in_flight.popleft()[0], encoded
 

@@ -93,7 +93,7 @@ def format_of(path: Path) -> Format | None:
 
 def _in_folder(folder: Path, wanted: Format | None) -> list[Path]:
     def refuse(error: OSError) -> None:
-        raise UserError(f"Cannot list {error.filename}: {error.strerror}. Fix it, or give --input the files.")
+        raise UserError(f"Cannot list {error.filename}: {error.strerror}. Fix it, or name the files.")
 
     files = []
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
@@ -106,26 +106,27 @@ def _in_folder(folder: Path, wanted: Format | None) -> list[Path]:
     return [path for path in files if format_of(path) in kinds]
 
 
-def find_inputs(flags: InputFlags) -> list[Span]:
+def find_inputs(flags: InputFlags, origin: str = "--input") -> list[Span]:
     """In the order given. A glob's matches and a folder's files are sorted as strings, as Megatron's merge does."""
     paths: dict[str, Path] = {}
     for word in flags.input:
         matches = [word] if os.path.lexists(word) else sorted(glob.glob(os.path.expanduser(word), recursive=True))
         if not matches:
-            raise UserError(f"--input {word} matches no file or folder. Check the path, and quote one with spaces.")
+            raise UserError(f"{origin} {word} matches no file or folder. Check the path, and quote one with spaces.")
         found: list[Path] = []
         for match in map(Path, matches):
             found += _in_folder(match, flags.input_format) if match.is_dir() else [match]
         if not found:
             known = " ".join(FORMATS)
-            raise UserError(f"--input {word} holds no file ending in {known}. For other names, pass --input-format.")
+            fix = "pass --input-format" if origin == "--input" else "give the files themselves"
+            raise UserError(f"{origin} {word} holds no file ending in {known}. For other names, {fix}.")
         # By real path: a link such as `latest`, beside the folder that it names, would double that text.
         if again := [path for path in found if paths.setdefault(os.path.realpath(path), path) is not path]:
-            print(f"--input reaches {again[0]} more than once; each file is read once.", file=sys.stderr)
+            print(f"{origin} reaches {again[0]} more than once; each file is read once.", file=sys.stderr)
     try:
         return [Span(p, flags.input_format or format_of(p) or "json", p.stat().st_size) for p in paths.values()]
     except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check --input.") from None
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check {origin}.") from None
 
 
 def _has_lines(span: Span, flags: InputFlags) -> bool:

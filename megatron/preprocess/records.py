@@ -39,8 +39,8 @@ Chunk = list[Row]
 Rows = Iterator[Row]
 
 
-def texts_of(record: Record, keys: Sequence[str]) -> list[list[str]]:
-    """Each key's sequences: one for a string, several for a list. A ValueError says what is wrong with the record."""
+def object_of(record: Record) -> dict[str, Any]:
+    """Returns the record's fields. A ValueError says what is wrong with it."""
     if isinstance(record, Broken):
         raise ValueError(record.reason)
     try:
@@ -53,7 +53,12 @@ def texts_of(record: Record, keys: Sequence[str]) -> list[list[str]]:
         raise ValueError("the JSON is nested too deeply") from None
     if not isinstance(value, dict):
         raise ValueError(f"a JSON object is needed, not {json.dumps(value)[:40]}")
-    found = []
+    return value
+
+
+def texts_of(record: Record, keys: Sequence[str]) -> list[list[str]]:
+    """Each key's sequences: one for a string, several for a list. A ValueError says what is wrong with the record."""
+    value, found = object_of(record), []
     for key in keys:
         if key not in value:
             raise ValueError(f"there is no key {key!r}, only {str(list(value))[:200]}; see --json-keys")
@@ -307,9 +312,21 @@ def _parquet(file: BinaryIO, span: Span, flags: InputFlags) -> Rows:
     if missing := [key for key in flags.json_keys if key not in columns]:
         raise UserError(f"{span.path} has no column {missing[0]!r}, only {columns}. Name one with --json-keys.")
     number = 0
-    for batch in table.iter_batches(128, columns=list(flags.json_keys), use_threads=False):
+    for batch in table.iter_batches(128, columns=list(flags.json_keys) or None, use_threads=False):
         for row in batch.to_pylist():
             number += 1
-            items = [item for value in row.values() for item in (value if isinstance(value, list) else [value])]
-            size = sum(len(item) for item in items if isinstance(item, str))
+            row, size = {key: _without_null_fields(value) for key, value in row.items()}, _characters(row)
             yield number, Parsed(row) if size <= flags.max_document_chars else _too_long(flags), size
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def _without_null_fields(value: Any) -> Any:
+    """Parquet gives each of a column's objects every field that any of them has, as a null."""
+    if isinstance(value, dict):
+        return {key: _without_null_fields(item) for key, item in value.items() if item is not None}
+    return [_without_null_fields(item) for item in value] if isinstance(value, list) else value

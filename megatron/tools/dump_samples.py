@@ -2,17 +2,20 @@
 
 By default it prints a part's samples in order, one JSON array of seq_length + 1 ids a line. With --iteration it prints
 that training batch as text, with the dataset and the documents that each sample comes from.
+
+With --sft, a line is a pack's tokens, labels and cu_seqlens, and --iteration shows the trained text between ⟦ and ⟧.
 """
 
 import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from megatron.config import parse_sections
-from megatron.config.data import DataConfig, TokenizerConfig
+from megatron.config.data import ChatConfig, DataConfig, TokenizerConfig
 from megatron.config.flag import flag
 from megatron.config.run import RunConfig
 from megatron.data.parts import Parts, Resume, Samples
@@ -23,6 +26,10 @@ from megatron.data.tokenizers import Tokenizer, build_tokenizer
 from megatron.errors import UserError
 from megatron.spec.timetable import Timetable
 
+if TYPE_CHECKING:  # it imports PyTorch
+    from megatron.conversations.chat import Chat
+
+T = TypeVar("T")
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
 
 
@@ -37,6 +44,7 @@ class DumpFlags:
     data_parallel_size: int = flag(1, "The run's. It decides each sample's rank, and a cyclic order.", least=1)
     seq_length: int = flag(help="Tokens in a sample.", least=1)
     load: str | None = flag(None, "The run's checkpoints, for a run whose data or batch size changed on a resume.")
+    pretrained_checkpoint: str | None = flag(None, "With --sft, it gives the tokenizer unless flags name one.")
     ckpt_step: int | None = flag(None, "Use this checkpoint, not the newest.", least=0)
     finetune: bool = flag(False, "The run took only weights from --load.")
     allow_data_change: bool = flag(False, "The run went on in a new sample order.")
@@ -90,7 +98,11 @@ def _as_text(sample: Sample, tokenizer: Tokenizer) -> Iterator[str]:
             )
         if strays := [token for token in ids if not 0 <= token < tokenizer.size]:
             yield f"--- {len(strays)} ids outside the tokenizer, such as {strays[0]}, are not shown"
-        yield CONTROL.sub(lambda match: ascii(match[0])[1:-1], tokenizer.decode(ids))
+        yield _printable(tokenizer.decode(ids))
+
+
+def _printable(text: str) -> str:
+    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _show_batch(samples: Samples, sampler: Sampler, consumed: int, size: int, words: Tokenizer) -> None:
@@ -108,15 +120,68 @@ def _show_batch(samples: Samples, sampler: Sampler, consumed: int, size: int, wo
                 print(f"=== sample {index}{where}: {origin}", *_as_text(sample, words), sep="\n")
 
 
+def _chat_of(flags: DumpFlags, chat: ChatConfig, config: TokenizerConfig, date: str) -> "Chat":
+    from megatron.checkpoint import open_checkpoint
+    from megatron.conversations.chat import Chat, ChatSettings
+
+    if config == TokenizerConfig():
+        sources = (open_checkpoint(name) for name in (flags.pretrained_checkpoint, flags.load) if name)
+        if (source := next(filter(None, sources), None)) is None:
+            raise UserError(
+                "--sft needs a tokenizer. Give --pretrained-checkpoint or --load a checkpoint that has one."
+            )
+        config = source.tokenizer
+    tokenizer = build_tokenizer(config)
+    return Chat(ChatSettings.of(chat, config, tokenizer, date), tokenizer)
+
+
+def _dump_conversations(
+    flags: DumpFlags, chat_flags: ChatConfig, data: DataConfig, tokenizer: TokenizerConfig, timetable: Timetable
+) -> None:
+    from megatron.conversations.parts import Conversations, date_of_run
+
+    saved, iteration, consumed = _checkpoint(flags)
+    chat = _chat_of(flags, chat_flags, tokenizer, date_of_run(saved))
+    progress = {"iteration": iteration, "consumed_train_samples": consumed}
+    conversations = Conversations(chat, chat_flags, data, timetable, progress)
+    print(*conversations.notices, sep="\n", file=sys.stderr)
+    samples, timetable = _chosen(conversations.sets[flags.part], flags), replace(timetable, run=conversations.run)
+    if flags.iteration is None:
+        for index in range(len(samples))[: flags.count]:
+            print(json.dumps({key: values.tolist() for key, values in samples[index].items()}))
+        return
+    first = _consumed_before(flags.iteration, timetable, iteration, consumed)
+    for index in range(first, first + timetable.batch_size(first)):
+        print(f"=== sample {index}")
+        for example in samples.examples(index):
+            print(_printable(f"--- conversation {example.number + 1} of {example.dataset}, {len(example.ids)} tokens"))
+            stretches = groupby(zip(example.ids, example.trained), key=lambda token: token[1])
+            texts = [(chat.tokenizer.decode([token for token, _ in each]), trained) for trained, each in stretches]
+            print(_printable("".join(f"⟦{text}⟧" if trained else text for text, trained in texts)))
+
+
+def _chosen(sets: dict[str, T], flags: DumpFlags) -> T:
+    if not sets:
+        raise UserError(f"This run reads no {flags.part} samples. Check --split, the data paths and --eval-iters.")
+    if (samples := sets.get(flags.validation_set or "")) is None:
+        if "" in sets:
+            raise UserError("--validation-set needs --part valid and --multiple-validation-sets.")
+        raise UserError(f"Pass --validation-set with one of: {', '.join(sets)}.")
+    return samples
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     argv = ["--micro-batch-size", "1", *(sys.argv[1:] if argv is None else argv)]
-    sections = (DumpFlags, DataConfig, TokenizerConfig, RunConfig)
-    flags, data, tokenizer_config, run = parse_sections(argv, *sections, about=__doc__, trainer_flags=True)
+    sections = (DumpFlags, ChatConfig, DataConfig, TokenizerConfig, RunConfig)
+    flags, chat, data, tokenizer_config, run = parse_sections(argv, *sections, about=__doc__, trainer_flags=True)
     dp_size = flags.data_parallel_size
     if problems := run.batch_problems(dp_size):
         raise UserError(problems[0])
-    tokenizer = build_tokenizer(tokenizer_config) if data.mock_data or flags.iteration else None
     timetable = Timetable(run, flags.seq_length, dp_size)
+    if chat.sft:
+        _dump_conversations(flags, chat, data, tokenizer_config, timetable)
+        return
+    tokenizer = build_tokenizer(tokenizer_config) if data.mock_data or flags.iteration else None
     request = timetable.requested[PARTS.index(flags.part)]
     saved, iteration, consumed = _checkpoint(flags) if flags.part == "train" else (None, 0, 0)
     parts = Parts(data, run, flags.seq_length, tokenizer, dp_size)
@@ -125,12 +190,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     sets = parts.build(flags.part, request, Resume(saved, flags.allow_data_change, reach, flags.extend_context), whole)
     for notice in parts.notices:
         print(notice, file=sys.stderr)
-    if not sets:
-        raise UserError(f"This run reads no {flags.part} samples. Check --split, the data paths and --eval-iters.")
-    if (samples := sets.get(flags.validation_set or "")) is None:
-        if "" in sets:
-            raise UserError("--validation-set needs --part valid and --multiple-validation-sets.")
-        raise UserError(f"Pass --validation-set with one of: {', '.join(sets)}.")
+    samples = _chosen(sets, flags)
 
     if flags.iteration is not None:
         assert tokenizer is not None

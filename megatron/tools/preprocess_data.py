@@ -21,7 +21,7 @@ from megatron.config.flag import flag, option
 from megatron.data.indexed import TokenFile
 from megatron.data.tokenizers import Tokenizer, build_tokenizer
 from megatron.errors import UserError
-from megatron.preprocess.encoding import encode_chunks
+from megatron.preprocess.encoding import encode_chunks, usable_cores
 from megatron.preprocess.inputs import InputFlags, Span, find_inputs, part_of
 from megatron.preprocess.records import BadLines, read_chunks
 from megatron.preprocess.writer import token_type, writing
@@ -85,9 +85,7 @@ class Job:
     def tokenise(self, spans: Sequence[Span], prefixes: Sequence[str], may_be_empty: bool = False) -> int:
         """Writes one pair for each key, and returns how many lines were skipped."""
         bad = BadLines(self.inputs)
-        workers = self.flags.workers or (
-            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        )
+        workers = self.flags.workers or usable_cores()
         chunks = read_chunks(spans, self.inputs)
         results = encode_chunks(
             chunks, self.tokenizer, self.config, self.inputs.json_keys, self.flags.append_eod, workers

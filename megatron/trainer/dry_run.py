@@ -28,6 +28,9 @@ def dry_run(config: Config, recipe: Any = None) -> None:
         assumed.append("the data files are sound; a dry run does not open them")
     elif not config.data.mock_data:
         assumed.append("the real run will be given --data-path")
+    if config.run.train_epochs is not None:
+        assumed.append("--train-epochs comes to 1,000 iterations; the real run counts the conversations")
+        config = config.replace(train_epochs=None, train_iters=1000)
     spec = None
     if config.own_code:
         from megatron.model.gpt import described_alone  # the recipe has imported PyTorch already

@@ -164,7 +164,8 @@ class Loop:
         # A score of the weights alone must not depend on how often their run has been evaluated.
         moves_on = not (run.skip_train or run.full_validation)
         for name, loader in self.job.data.valid_sets.items():
-            self.evaluate("valid", name, loader, self.progress.consumed_valid_samples if moves_on else 0, final)
+            consumed = self.progress.consumed_valid_samples if moves_on and not loader.once else 0
+            self.evaluate("valid", name, loader, consumed, final)
         if consume and moves_on and self.job.data.valid_sets:
             self.progress.consumed_valid_samples += run.eval_iters * self.job.timetable.eval_batch
         self.clock = time.perf_counter()

@@ -44,7 +44,8 @@ def test_our_defaults_are_megatrons(megatron_flags):
     plain = {row["flag"]: ast.literal_eval(row["default"]) for row in rows if not row["default"].startswith("<")}
     assert len(plain) > 100
     differing = {name: OURS[name].default for name, value in plain.items() if value and OURS[name].default != value}
-    assert differing == {"--cuda-graph-impl": None}  # graphs change no result, so they are on unless a script says none
+    # Graphs change no result, so they are on unless a script says none. SFTTokenizer brings Megatron's prompt format.
+    assert differing == {"--cuda-graph-impl": None, "--sft-tokenizer-prompt-format": None}
 
 
 def test_accepted_flags_are_all_named_on_one_line_and_change_no_field():

@@ -1,0 +1,1 @@
+"""Fine-tuning on conversations: from their files, through a chat template, to packs of whole examples."""
