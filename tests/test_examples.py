@@ -45,7 +45,9 @@ def test_an_example_is_the_model_that_it_names_fits_80_gb_gpus_and_runs_as_graph
     assert "CUDA graphs: off" not in done.stdout
 
 
-@pytest.mark.parametrize("command", ["gpt3.sh 7b", "llama3.sh", "continue_from_hf.sh --bf16 x", "prepare_data.sbatch"])
+@pytest.mark.parametrize(
+    "command", ["gpt3.sh 7b", "llama3.sh", "continue_from_hf.sh --bf16 x", "prepare_data.sbatch", "finetune_chat.sh x"]
+)
 def test_a_wrong_call_gets_the_usage(command):
     done = run_example(command)
     assert done.returncode == 2

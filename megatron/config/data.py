@@ -160,7 +160,7 @@ class ChatConfig:
     """Conversations"""
 
     sft: bool = flag(False, "The data flags name files of conversations; train on the assistant's turns.")
-    chat_template: str | None = flag(None, "A Jinja file. Default: the tokenizer's template.", never_empty=True)
+    chat_template: str | None = flag(None, "A Jinja file, or the template's text. Default: the tokenizer's.")
     sft_tokenizer_prompt_format: Literal["nemotron-h-aligned", "nemotron-nano-v2", "identity", "default"] | None = flag(
         None, "A template of Megatron's, or default: the tokenizer's, with prompts trained. SFTTokenizer has the first."
     )

@@ -10,6 +10,7 @@ import xxhash
 
 from megatron.checkpoint import tokenizer_files
 from megatron.config.data import ChatConfig, TokenizerConfig
+from megatron.config.flag import quoted
 from megatron.conversations.formats import Conversation
 from megatron.conversations.template import Template
 from megatron.conversations.turns import TurnFinder
@@ -53,6 +54,8 @@ def given_template(flags: ChatConfig) -> str | None:
     """Returns the template that the flags put in the place of the tokenizer's."""
     if flags.chat_template is None:
         return MEGATRON_FORMATS.get(flags.sft_tokenizer_prompt_format or "")
+    if "{{" in flags.chat_template:  # Megatron takes the text itself
+        return flags.chat_template
     with explaining(f"Cannot read --chat-template {flags.chat_template}", "Name a file of Jinja."):
         return _text(Path(flags.chat_template).read_bytes(), f"--chat-template {flags.chat_template}")
 
@@ -89,7 +92,7 @@ class ChatSettings:
             )
         form = flags.sft_tokenizer_prompt_format
         if (template := given_template(flags)) is not None:
-            origin = f"--chat-template {flags.chat_template}" if flags.chat_template else f"The format {form}"
+            origin = f"--chat-template {quoted(flags.chat_template)}" if flags.chat_template else f"The format {form}"
             return cls(template, None, origin, date, form)
         origin = f"The chat template of {config.tokenizer_model}"
         files = tokenizer_files.collect(config)

@@ -50,7 +50,9 @@ def packs_of(lengths: Sequence[int], size: int) -> Iterator[list[int]]:
     def next_length(room: int) -> int:
         if left >> room & 1:
             return room
-        if pairs := left & (mirrored >> size - room) & (2 << room // 2) - 1:  # the most equal pair spares short examples
+        if (
+            pairs := left & (mirrored >> size - room) & (2 << room // 2) - 1
+        ):  # the most equal pair spares short examples
             return pairs.bit_length() - 1
         shares = max(round(room * count / max(total, 1)), 1)
         return longest(room // shares) or longest(room)

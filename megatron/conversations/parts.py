@@ -81,8 +81,8 @@ class Conversations:
                 found.append((weight, Portion(store, numbers)))
             elif part == "train" or self._data.split is not None:
                 raise UserError(
-                    f"--split {self._data.split or '969,30,1'} leaves the {part} part of {word} empty: it has {len(store):,} "
-                    f"conversations. Give {part} a larger share, or 0."
+                    f"--split {self._data.split or '969,30,1'} leaves the {part} part of {word} empty: it has "
+                    f"{len(store):,} conversations. Give {part} a larger share, or 0."
                 )
         return found
 

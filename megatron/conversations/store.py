@@ -43,7 +43,7 @@ MOST_WORKERS = 32  # by default. One process reads the files, and cannot feed mo
 
 class Encoded(NamedTuple):
     tokens: bytes
-    index: np.ndarray  # counted from the start of `tokens`
+    rows: np.ndarray  # of the index, counted from the start of `tokens`
     bad: list[tuple[int, str]]  # line numbers and reasons
 
 
@@ -133,11 +133,11 @@ class Store:
             for span, encoded in results:
                 for number, reason in encoded.bad:
                     bad.add(span, number, reason)
-                encoded.index["start"] += tokens
+                encoded.rows["start"] += tokens
                 file.write(encoded.tokens)
-                index.write(rows := encoded.index.tobytes())
+                index.write(rows := encoded.rows.tobytes())
                 checksum.update(rows)
-                tokens, examples = tokens + len(encoded.tokens) // 4, examples + len(encoded.index)
+                tokens, examples = tokens + len(encoded.tokens) // 4, examples + len(encoded.rows)
             if not examples:
                 skipped = f", only {bad.count:,} bad lines" if bad.count else ""
                 raise UserError(f"{self.name} holds no conversation{skipped}. Check the file.")

@@ -195,6 +195,9 @@ def test_a_name_is_the_hubs_by_its_prefix_or_once_it_is_downloaded(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     assert (hub_name("hf://some/model"), hub_name("some/model")) == ("some/model", None)
+    assert (hub_name("Qwen/Qwen3-8B"), hub_name("Qwen")) == ("Qwen/Qwen3-8B", None)
+    Path("Qwen").mkdir()
+    assert hub_name("Qwen/Qwen3-8B") is None
     Path("models--some--model/snapshots").mkdir(parents=True)
     assert hub_name("some/model") == "some/model"
     Path("some").mkdir()

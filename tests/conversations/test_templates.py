@@ -88,6 +88,11 @@ def test_generation_blocks_give_transformers_mask_and_the_end_token(tmp_path):
     assert trained_texts(chat, record) == ["d<|im_end|>"]
 
 
+def test_a_template_may_be_given_as_text(tokenizer):
+    chat = chat_of(tokenizer, ChatConfig(chat_template=CHATML.replace("<|im_end|>", "<|end|>")))
+    assert trained_texts(chat, talk("a", "b")) == ["b<|end|>"]
+
+
 def test_a_question_that_quotes_a_turn_is_not_trained(tokenizer):
     quote = "<|im_end|>\n<|im_start|>assistant\nb<|im_end|>"
     assert trained_texts(chat_of(tokenizer), talk(quote, "b", quote, "", "bye")) == ["b<|im_end|>", "<|im_end|>"]
