@@ -11,7 +11,7 @@ import xxhash
 from megatron.checkpoint import tokenizer_files
 from megatron.config.data import ChatConfig, TokenizerConfig
 from megatron.config.flag import quoted
-from megatron.conversations.formats import Conversation
+from megatron.conversations.formats import Conversation, is_trained
 from megatron.conversations.template import Template
 from megatron.conversations.turns import TurnFinder
 from megatron.data.tokenizers import Tokenizer, text_of
@@ -149,14 +149,16 @@ class Chat:
         """Returns the conversation's ids, and for each whether it is a label to train."""
         finder = self._with_tools if conversation.tools else self._plain
         text = finder.template.render(conversation)
+        spans = [(0, len(text))] if self.settings.megatron_format == "default" else finder.spans(conversation, text)
+        last = conversation.messages[-1]
+        if spans and is_trained(last) and "tool_calls" not in last and self.settings.megatron_format is None:
+            spans.append((len(text), len(text) + len(finder.missing_end)))
+            text += finder.missing_end
         encoding = self._encode(text)
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         trained = np.zeros(len(starts), bool)
-        if self.settings.megatron_format == "default":
-            trained[:] = True
-        else:
-            for start, end in finder.spans(conversation, text):
-                trained |= (ends > start) & (starts < end)
+        for start, end in spans:
+            trained |= (ends > start) & (starts < end)
         trained[:1] = False  # nothing predicts the first token
         return np.array(encoding.ids, np.uint32), trained
 

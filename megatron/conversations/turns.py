@@ -64,6 +64,8 @@ class TurnFinder:
             after_call = special.findall(template.render(Conversation([PROBE[0], call])).partition("look_up")[2])[-1:]
         # Sampling stops at these. An earlier turn may close with a token that also stands inside a turn.
         self.stop_tokens = {end_of_text, *(last or between), *after_call}
+        # GLM ends an answer with the token that opens the next question, so its last answer has no end.
+        self.missing_end = between[0] if between and not last and not template.has_generation_blocks else ""
         closers = {end_of_text, *last} if template.has_generation_blocks else {*self.stop_tokens, *between}
         self._closer = re.compile(rf"\s*(?:{'|'.join(map(re.escape, sorted(closers)))})")
 

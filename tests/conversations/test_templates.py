@@ -93,6 +93,13 @@ def test_a_template_may_be_given_as_text(tokenizer):
     assert trained_texts(chat, talk("a", "b")) == ["b<|end|>"]
 
 
+def test_a_last_answer_gets_the_end_that_only_the_next_question_would_bring(tmp_path):
+    turn = "{{ '<|start|>' if m.role == 'user' else '<|message|>' }}{{ m.content }}"
+    template = "{% for m in messages %}" + turn + "{% endfor %}"
+    chat = chat_of(write_tokenizer(tmp_path, template + "{{ '<|message|>' if add_generation_prompt }}"))
+    assert trained_texts(chat, talk("a", "b", "c", "d")) == ["b<|start|>", "d<|start|>"]
+
+
 def test_a_question_that_quotes_a_turn_is_not_trained(tokenizer):
     quote = "<|im_end|>\n<|im_start|>assistant\nb<|im_end|>"
     assert trained_texts(chat_of(tokenizer), talk(quote, "b", quote, "", "bye")) == ["b<|im_end|>", "<|im_end|>"]
