@@ -78,10 +78,19 @@ def test_loss_and_gradients_are_transformers_in_every_layout(tmp_path, base, two
     )
 
 
-def test_a_file_is_scored_without_training(tmp_path, base):
+def test_predictions_do_not_depend_on_a_rank_that_has_no_trained_token(tmp_path, tokenizer, two_ranks):
+    data = write_lines(tmp_path / "a.jsonl", TALKS[:1])
+    model = "--mtp-num-layers 1 --position-embedding-type rope --hidden-dropout 0 --attention-dropout 0"
+    flags = (*job_flags(tokenizer), model, "--train-epochs 2 --data-path", data)
+    train(*flags, *keeping(tmp_path / "one"))
+    two_ranks.run(main, words(*flags, CP, 2, *keeping(tmp_path / "two")))
+    torch.testing.assert_close(curve(tmp_path / "two"), curve(tmp_path / "one"), rtol=1e-5, atol=0)
+
+
+def test_a_file_is_scored_although_a_rank_gets_none_of_it(tmp_path, base, two_ranks):
     folder, data, loss, _, _ = base
-    flags = "--sft --skip-train --full-validation --seq-length 64 --micro-batch-size 5 --metrics-file"
-    train("--load", folder, "--valid-data-path", data, flags, tmp_path / "m")
+    flags = "--sft --skip-train --full-validation --seq-length 256 --metrics-file"  # which is one pack
+    two_ranks.run(main, words("--load", folder, "--valid-data-path", data, flags, tmp_path / "m"))
     assert rows(tmp_path / "m", "valid_loss")[0]["valid_loss"] == pytest.approx(loss, rel=1e-5)
 
 
