@@ -38,9 +38,14 @@ def may_mean_the_hub(text: str) -> bool:
     )
 
 
-def hub_advice(text: str) -> str:
-    """Returns a sentence to add to the message about a missing path, if the path looks like a name on the hub."""
-    return f" For a model on the Hugging Face hub, write {HUB}{text}." if may_mean_the_hub(text) else ""
+def hub_advice(text: str, ownerless: bool = False) -> str:
+    """Returns a sentence to add to the message about a missing path, if the path looks like a name on the hub.
+
+    With `ownerless`, one word looks like such a name too, as `gpt2` does.
+    """
+    if may_mean_the_hub(text) or (ownerless and re.fullmatch(r"\w[\w-]*", text)):
+        return f" For a model on the Hugging Face hub, write {HUB}{text}."
+    return ""
 
 
 @dataclass(frozen=True, kw_only=True)

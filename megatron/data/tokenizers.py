@@ -173,7 +173,8 @@ def _hugging_face_file(source: str, name: str) -> Path | None:
         path = (Path(source) if Path(source).is_dir() else Path(source).parent) / name
         return path if path.is_file() else None
     if (repository := hub_name(source)) is None:
-        raise UserError(f"--tokenizer-model {source} is no folder or file. Check the path.{hub_advice(source)}")
+        advice = hub_advice(source, ownerless=True)
+        raise UserError(f"--tokenizer-model {source} is no folder or file. Check the path.{advice}")
     return once_a_node((repository, name), partial(_hub_file, repository, name))
 
 

@@ -11,7 +11,9 @@ from megatron.api import Recipe
 from megatron.checkpoint import open_checkpoint
 from megatron.config import parse
 from megatron.config.checkpoint import hub_name
+from megatron.config.data import TokenizerConfig
 from megatron.data import hub
+from megatron.data.tokenizers import build_tokenizer
 from megatron.errors import UserError
 from megatron.job.origin import find_origin
 from megatron.tools import convert_checkpoint, generate, train_tokenizer
@@ -189,6 +191,15 @@ def test_a_mistyped_path_does_not_go_to_the_hub(tmp_path, monkeypatch, command, 
         monkeypatch.setattr(huggingface_hub, call, lambda *args, **_: pytest.fail(f"the hub was asked for {args}"))
     with pytest.raises(UserError, match="write hf://checkpoints/secret"):
         command.main(words(flags, "checkpoints/secret"))
+
+
+@pytest.mark.parametrize(("name", "advised"), [("gpt2", True), ("bert-base-cased", True), ("tokenizer.json", False)])
+def test_a_tokenizers_name_without_an_owner_gets_the_advice_too(tmp_path, monkeypatch, name, advised):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match="is no folder or file") as refusal:
+        build_tokenizer(TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=name))
+    assert (f"write hf://{name}." in str(refusal.value)) == advised
 
 
 def test_a_name_is_the_hubs_by_its_prefix_or_once_it_is_downloaded(tmp_path, monkeypatch):
