@@ -17,6 +17,7 @@ from typing import Any
 from megatron.checkpoint import Source, open_checkpoint
 from megatron.checkpoint.folder import ROLLING, listed
 from megatron.config import Config
+from megatron.config.effects import affecting
 from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.optimizer import OptimizerConfig
@@ -31,9 +32,15 @@ TRAINING = (
     *(each.name for section in (OptimizerConfig, ScheduleConfig) for each in fields(section)),
     *("seed", "iterations_to_skip", "rampup_batch_size", "step_batch_size_schedule", "split"),
     *("train_iters", "train_samples", "train_epochs", "train_tokens"),
+    *("bf16", "fp16", "fp64", "fp32_residual_connection", "main_grads_dtype", "fp8_format"),
+    *("compress_activations", "compress_gradients"),
+    *("mock_data", "dataloader_type", "eod_mask_loss", "train_on_pad_token", "sft", "sft_tokenizer_prompt_format"),
+    *("reset_position_ids", "reset_attention_mask", "dataloader_inter_document_masking"),
 )
 # So is one that gives other values to these. Where it gives none, they follow from the checkpoint or the layout.
 IF_GIVEN = (*(each.name for section in (ModelConfig, MoEConfig) for each in fields(section)), "global_batch_size")
+# Leaving out one of these, such as a dropout, restores its default, unless the checkpoint supplies the whole model.
+BY_DEFAULT = tuple(affecting("nothing", ModelConfig, MoEConfig))
 
 
 def own_checkpoint(config: Config) -> Source | None:
@@ -65,7 +72,11 @@ def _start(flags: Mapping[str, Any]) -> str:
 
 
 def _is_same_command(saved: Mapping[str, Any], config: Config) -> bool:
-    names = [name for name in (*FIRST_START, *TRAINING, *config.given.intersection(IF_GIVEN)) if name in saved]
+    if (saved.get("own_block"), saved.get("own_loss")) != (config.own_block, config.own_loss):
+        return False
+    defaults = () if config.checkpoint.supplies_model else BY_DEFAULT
+    compared = (*FIRST_START, *TRAINING, *config.given.intersection(IF_GIVEN), *defaults)
+    names = [name for name in compared if name in saved]
 
     def command(flags: Mapping[str, Any]) -> str:
         # Each node may have the data at a path of its own.

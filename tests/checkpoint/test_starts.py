@@ -86,6 +86,20 @@ def test_another_attempt_goes_back_again_and_gets_its_own_curve(run):
     assert [path.parent.name[:7] for path in (run / "board").rglob("events.*")] == ["from-2-"] * 2
 
 
+def test_an_attempt_that_trains_otherwise_is_no_restart(run):
+    back = JOB, *keeping(run, 1), "--ckpt-step 2 --exit-interval 3"
+    train(*back, "--moe-z-loss-coeff 0.1")
+
+    def restarts(*flags, **recipe):
+        return find_origin(parse(words(*back, *flags)).replace(**recipe)).restarted
+
+    assert restarts("--moe-z-loss-coeff 0.1 --log-interval 7 --recompute-granularity full")
+    assert not restarts()
+    assert not restarts("--moe-z-loss-coeff 0.1", own_loss="mine")
+    for change in ("--bf16", "--eod-mask-loss", "--reset-attention-mask", "--dataloader-type cyclic"):
+        assert not restarts("--moe-z-loss-coeff 0.1", change)
+
+
 def test_another_fine_tuning_does_not_take_over_the_folder(saved, tmp_path):
     job = JOB, *keeping(tmp_path / "new", 1), "--finetune --exit-interval 1 --load", saved
     train(*job)
