@@ -66,7 +66,8 @@ class Link:
         self.waiting: Launch | None = None
         self.place: Place = (None, "")
         self.backward = False
-        self.held: list[Callable[[], None]] = []  # launches that are put off, but keep their place in the order
+        self.held: list[tuple[Callable[[], None], Place, bool]] = []  # launches that `hold` has put off
+        self._held_by_pair: bool | None = None  # while one of them starts, whether a pair's forward held it
         self.units: dict[int | None, str] = {}  # where each slice is in forward
         self.partner: Partner[Any] | None = None  # while a pair runs
         # A model clock, which counts in matmuls and is the same on all ranks of a group. Pairs take turns by it.
@@ -87,6 +88,8 @@ class Link:
     @property
     def paired_forward(self) -> bool:
         """Whether the forward pass of a pair computes now. It may also run weight gradients that backward deferred."""
+        if self._held_by_pair is not None:
+            return self._held_by_pair
         return self.partner is not None and self.partner.running and not self.backward
 
     def book(self, duration: float, relaunches: bool = False) -> Booking:
@@ -123,11 +126,21 @@ class Link:
             self._tell("launch", launch)
         return launch
 
+    def hold(self, start: Callable[[], None]) -> None:
+        """Puts off a launch of a forward pass until the next launch, so that it keeps its place in the order."""
+        self.held.append((start, self.place, self.paired_forward))
+
     def launch_held(self) -> None:
-        held, self.held, place, backward = self.held, [], self.place, self.backward
-        for start in held:
+        """Each is recorded as made where it was held. Neither pass of a pair has moved, so its partner is not told."""
+        held, self.held, place, backward, partner = self.held, [], self.place, self.backward, self.partner
+        self.partner = None
+        for start, held_at, by_pair in held:
+            self._held_by_pair = by_pair
+            self.resume(held_at, backward=False)
             start()
+        self._held_by_pair = None
         self.resume(place, backward=backward)
+        self.partner = partner
 
     def wait(self, launch: Launch, work: Any, on_stream: bool) -> None:
         """Waits for `work`. NCCL stalls the stream and not the host, so there the stall is timed with events."""

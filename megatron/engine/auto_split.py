@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -86,11 +87,13 @@ def choose_split(
         winner, reason = Setting(kept["dim"], kept["count"], paired=kept["paired"]), "kept from the checkpoint"
     else:
         possible, pairing = candidates(config, [config.parallel.input_split_count]), config.parallel.pair_micro_batches
-        pairs = pairing != "off" and can_pair(config, len(batches))
+        count = config.run.full_batch(mesh.dp.size) // (config.run.micro_batch_size * mesh.dp.size)  # once it has grown
+        pairs = pairing != "off" and can_pair(config, count)
         if pairs and pairing == "auto":
             possible += with_pairs(possible)
         # Pairs need a steady state between the ends, which have no partner.
-        trials = Trials(mesh, engine, batches[: (PAIRED_TRIAL if pairs else 2) * mesh.layout.pp])
+        timed = min(count, (PAIRED_TRIAL if pairs else 2) * mesh.layout.pp)
+        trials = Trials(mesh, engine, list(islice(cycle(batches), timed)))
         settings = fitting(config, mesh, possible)
         together = trials.prepare(*settings)
         for setting in settings:

@@ -3,7 +3,8 @@
 Slices multiply the host's launches, and on a fast GPU the host cannot keep up. A replay is one launch.
 megatron/engine/captures.py makes the graphs.
 
-Nothing is replayed before it has matched an eager pass on every rank. Any failure ends in eager passes on all of them.
+No step is replayed before each kind of round has matched an eager pass on every rank. Any failure ends in eager passes
+on all of them.
 """
 
 import gc
@@ -181,6 +182,8 @@ class Graphs:
             for variant in variants:
                 with variant() as split:
                     few = batches[: representative(self._parts.schedule, len(batches))]
+                    if self._limits.watching and len(variants) > 1:  # an overflow in a trial would release all of them
+                        few = batches
                     # They are laid out as the graphs' inputs are, so that these passes compile the same kernels.
                     copies = [batch.map(partial(torch.clone, memory_format=torch.contiguous_format)) for batch in few]
                     samples.append(micro_batches := for_training(self._parts, copies, 1, scale))

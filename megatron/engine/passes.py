@@ -152,8 +152,8 @@ class Passes:
         return [Context(self._parts, shared, each) for each in slices]
 
     def _start_sum(self, action: Sum) -> None:
-        for unit in reversed(self._model.stages[action.stage][: action.units]):
-            self._store.reduce(unit, final=True)
+        for unit in reversed(action.units):
+            self._store.reduce(self._model.stages[action.stage][unit], final=True)
 
     def _forward(self, task: Task, micro_batch: MicroBatch, received: Tensor | None) -> Step[Tensor | None]:
         batch, scale, last = micro_batch.batch, micro_batch.scale, task.stage == len(self._schedule.units) - 1

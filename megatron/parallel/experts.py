@@ -106,13 +106,12 @@ class DeferredCollective(Pending):
 
     def __init__(self, start: Callable[[], Pending], side: torch.cuda.Stream, link: Link) -> None:
         self._start, self._side, self._link = start, side, link  # `start` keeps its input alive
-        self._place, self._ready = link.place, torch.cuda.current_stream().record_event()
+        self._ready = torch.cuda.current_stream().record_event()
         self._pending: Pending | None = None
-        link.held.append(self._begin)
+        link.hold(self._begin)
 
     def _begin(self) -> None:
         main = torch.cuda.current_stream()
-        self._link.resume(self._place, backward=False)
         self._side.wait_event(self._ready)
         with torch.cuda.stream(self._side):
             self._pending = self._start().hand_over(main)

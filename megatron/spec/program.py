@@ -59,10 +59,15 @@ class Task(NamedTuple):
     sliced: bool = True  # by the job's split; else it runs whole
     first: bool = False  # a forward that finds the stage's weights updated, and so gathers or quantises them
     final: bool = False  # of the step's last micro-batch, whose gradients are summed over ranks
-    trailing: int = 0  # a backward's first units, whose sums a later `Sum` launches
+    trailing: int = 0  # a backward's first units, whose sums a later `Sum` launches, unless they are postponed
     postponed: int = 0  # a backward's first units, whose weight gradients a later task computes
     turns_back: bool = False  # a forward whose backward follows at once
     next_slot: int | None = None  # of a forward on the same stage that starts when this backward ends
+
+    @property
+    def trailed(self) -> range:
+        """The units of that `Sum`. Those that are postponed have their sums behind their weight gradients."""
+        return range(self.postponed, self.trailing)
 
     @property
     def name(self) -> "Task":
@@ -102,10 +107,10 @@ class Transfer(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """Launches the step's gradient sums for the first `units` of a stage, so that what follows overlaps them."""
+    """Launches the step's gradient sums for some `units` of a stage, so that what follows overlaps them."""
 
     stage: int
-    units: int
+    units: range
 
 
 Action = Round | Transfer | Sum
@@ -137,7 +142,7 @@ def visits(task: Task, schedule: Schedule) -> list[Visit]:
         ahead = [(slot, unit - 1)] if unit > lookups else []
         if unit == 1 and task.next_slot is not None:  # nothing else would overlap that forward's first gathers
             ahead += [(task.next_slot, 0), (task.next_slot, 1)]
-        sums = schedule.zero_stage >= 2 or (task.final and unit >= task.trailing)
+        sums = schedule.zero_stage >= 2 or (task.final and unit not in task.trailed)
         found.append(Visit(unit, unit >= lookups, tuple(ahead), True, sums))
     return found
 
@@ -163,8 +168,8 @@ def program_of(schedule: Schedule, rank: int, count: int, training: bool = True)
                     target = neighbour(task, 1, stages)
                     if target is not None and rank in (other, target.stage % schedule.ranks):
                         stamped.append(((end, 1, other), Transfer(task.name, target)))
-                    if other == rank and task.trailing:
-                        stamped.append(((end, 2, other), Sum(task.stage, task.trailing)))
+                    if other == rank and task.trailed:
+                        stamped.append(((end, 2, other), Sum(task.stage, task.trailed)))
         assert len(ends) > played, "the schedule waits for itself"
     return [action for _, action in sorted(stamped, key=lambda entry: entry[0])]
 
@@ -270,7 +275,7 @@ def with_marks(current: Round, schedule: Schedule, rank: int, count: int) -> Rou
 
 def _trailing(task: Task, schedule: Schedule, rank: int) -> int:
     """A round waits for the sums that it starts, and that must not hold up the gradient that the next stage needs."""
-    if task.kind != "backward" or not task.final or task.stage == 0 or task.postponed or schedule.zero_stage >= 2:
+    if task.kind != "backward" or not task.final or task.stage == 0 or schedule.zero_stage >= 2:
         return 0
     units = schedule.units[task.stage]
     return units if task.stage == rank else min(units, TRAILING)  # after its first chunk, a rank has nothing else to do

@@ -88,6 +88,12 @@ def test_the_host_reads_the_counts_behind_queued_matmuls_and_keeps_the_order_of_
     assert counts == [True] * 4
 
 
+def test_a_pair_keeps_in_step_while_its_forwards_dispatch_is_put_off(gpus):
+    flags = f"{LLAMA} --num-experts 4 {EP} 2 --num-layers 4 {SPLITS['none']} --cuda-graphs off --pair-micro-batches on"
+    deferred, at_once = (gpus.on_mesh(launches, Case(2, flags), side)[0] for side in (True, False))
+    assert [launch for launch, _ in deferred] == [launch for launch, _ in at_once]
+
+
 def deferred_exchange(muted):
     """Long chains of kernels make each stream late in turn, and new tensors take whatever memory has been freed."""
     group, side = Group(dist.group.WORLD), torch.cuda.Stream()

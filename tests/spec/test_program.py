@@ -57,9 +57,9 @@ def test_each_units_gradients_are_summed_once_after_its_last_backward(schedule):
         summed = Counter()
         for action in program_of(schedule._replace(zero_stage=1), rank, 7):
             if isinstance(action, Sum):
-                summed.update((action.stage, unit) for unit in range(action.units))
+                summed.update((action.stage, unit) for unit in action.units)
             for task in action.tasks if isinstance(action, Round) else ():
-                assert task.kind == "weights" or (task.stage, 0) not in summed
+                assert task.kind == "weights" or all(stage != task.stage for stage, _ in summed)
                 if task.kind == "backward":
                     summed.update(
                         (task.stage, it.unit) for it in visits(task, schedule._replace(zero_stage=1)) if it.sums
