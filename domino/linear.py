@@ -4,12 +4,14 @@ Only the input's gradient is on the way to the next collective. The weight's gra
 it then fills, and it is added straight into `weight.grad`, which may be fp32 under a half-precision weight.
 
 An `Operand` says what need not be stored: an input that was gathered is gathered again in backward, and cheap work
-in front of the matmul, such as a norm, is done again.
+in front of the matmul, such as a norm, is done again. A frozen weight has no gradient to compute, and needs no input.
+
+An `Adapter` is LoRA's pair of narrow matmuls. They add to the layer's output and to its input's gradient in place.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,17 +52,83 @@ class Matmuls:
     def bias_grad(self, grad: Tensor) -> Tensor:
         return grad.sum(0) if grad.dtype.itemsize >= 4 else grad.sum(0, dtype=torch.float32)
 
+    def add_forward(self, into: Tensor, x: Tensor, weight: Tensor) -> None:
+        into.addmm_(x, weight.t())
+
+    def add_input_grad(self, into: Tensor, grad: Tensor, weight: Tensor) -> None:
+        into.addmm_(grad, weight)
+
+    def of_factors(self) -> tuple[Matmuls, Matmuls]:
+        """Returns the matmuls for an adapter's A and for its B, which are never quantised."""
+        return PLAIN, PLAIN
+
 
 PLAIN = Matmuls()
+
+
+class Adapter(NamedTuple):
+    """LoRA for some of the projections that one weight holds. Each adds scale (drop(x) Aᵀ) Bᵀ to its outputs."""
+
+    a: Tensor  # all their A's, one under another
+    b: Sequence[Tensor]
+    outputs: Sequence[slice | None]  # each one's columns of the layer's output; None: all
+    scale: float
+    drop: Callable[[Tensor, Tensor], Tensor] | None = None  # takes a matrix and a seed, which alone decides the mask
+
+    def dropped(self, x: Tensor, seed: Tensor | None) -> Tensor:
+        return x if self.drop is None or seed is None else self.drop(x, seed)
+
+    def forward(self, out: Tensor, x: Tensor, seed: Tensor | None, rows: slice | None, matmuls: Matmuls) -> Tensor:
+        """Adds to `out`, and returns the narrow input of the B's."""
+        of_a, of_b = matmuls.of_factors()
+        narrow = self._scaled(of_a.forward(self.dropped(x, seed), self.a, None))
+        for b, outputs, own in zip(self.b, self.outputs, narrow.chunk(len(self.b), 1)):
+            of_b.add_forward(_columns(out, outputs), own, b if rows is None else b[rows])
+        return narrow
+
+    def backward(
+        self, x_grad: Tensor, grad: Tensor, seed: Tensor | None, rows: slice | None, matmuls: Matmuls
+    ) -> Tensor:
+        """Adds to `x_grad`, and returns the gradient of the A's narrow output."""
+        of_a, of_b = matmuls.of_factors()
+        parts = [
+            of_b.input_grad(_columns(grad, outputs), b if rows is None else b[rows])
+            for b, outputs in zip(self.b, self.outputs)
+        ]
+        narrow_grad = self._scaled(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+        if self.drop is None or seed is None:
+            of_a.add_input_grad(x_grad, narrow_grad, self.a)
+        else:
+            x_grad += self.drop(of_a.input_grad(narrow_grad, self.a), seed)
+        return narrow_grad
+
+    def add_grads(
+        self, x: Tensor, narrow: Tensor, narrow_grad: Tensor, grad: Tensor, rows: slice | None, matmuls: Matmuls
+    ) -> None:
+        """Adds to the factors' gradients. `x` is the input after dropout."""
+        of_a, of_b = matmuls.of_factors()
+        if self.a.requires_grad:
+            of_a.add_weight_grad(_grad_of(self.a, None), narrow_grad, x)
+        for b, outputs, own in zip(self.b, self.outputs, narrow.chunk(len(self.b), 1)):
+            if b.requires_grad:
+                of_b.add_weight_grad(_grad_of(b, rows), _columns(grad, outputs), own)
+
+    def _scaled(self, narrow: Tensor) -> Tensor:
+        return narrow if self.scale == 1 else narrow.mul_(self.scale)
+
+
+def _columns(x: Tensor, columns: slice | None) -> Tensor:
+    return x if columns is None else x[:, columns]
 
 
 class Affine(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     rows: slice | None = None  # use only these outputs
+    adapters: tuple[Adapter, ...] = ()
 
     def used(self) -> tuple[Tensor, Tensor | None]:
-        weight, bias, rows = self
+        weight, bias, rows, _ = self
         return (weight, bias) if rows is None else (weight[rows], None if bias is None else bias[rows])
 
 
@@ -71,6 +139,7 @@ class Operand(NamedTuple):
     before: Callable[[Tensor], Tensor] | None = None  # run again in backward, so its result is not stored
     shard: Tensor | None = None  # stored in place of `tensor`, which `gather(shard)` gives back
     gather: Callable[[Tensor], Pending] | None = None
+    seed: Tensor | None = None  # of the adapters' dropout; without it they drop nothing
 
     def value(self) -> Tensor:
         """For uses other than `linears`, which store it as usual."""
@@ -84,27 +153,49 @@ def linears(
 
     Their gradients bypass autograd: they are added to each parameter's `.grad`, at a later wait if `link` defers.
     """
-    anchor = None if x.tensor.requires_grad else layers[0].weight  # so that there is a backward at all
+    anchor = None
+    if not x.tensor.requires_grad:  # a trained parameter makes sure that there is a backward at all
+        anchor = next((each for each in _parameters(layers) if each.requires_grad), None)
     return _linears(x.tensor, anchor, (x, layers, link, matmuls, torch.is_grad_enabled()))
+
+
+def _parameters(layers: Sequence[Affine]) -> Iterator[Tensor]:
+    for weight, bias, _, adapters in layers:
+        yield from (weight,) if bias is None else (weight, bias)
+        for adapter in adapters:
+            yield from (adapter.a, *adapter.b)
+
+
+def _adapters(layers: Sequence[Affine], tensors: Sequence[Tensor]) -> list[tuple[Adapter, slice | None, Tensor]]:
+    """Returns each adapter, with its layer's rows and its layer's entry of `tensors`."""
+    return [(adapter, layer.rows, tensor) for layer, tensor in zip(layers, tensors) for adapter in layer.adapters]
 
 
 class _Linears(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, anchor: Tensor | None, plan: tuple[Any, ...]) -> tuple[Tensor, ...]:
-        (_, before, shard, gather), layers, link, matmuls, recorded = plan
-        ctx.plan = before, gather, layers, link, matmuls, link.place if link else None
+        (_, before, shard, gather, seed), layers, link, matmuls, recorded = plan
+        adapted = any(layer.adapters for layer in layers)
+        trains = adapted or any(layer.weight.requires_grad for layer in layers)
+        ctx.plan = before, gather, seed, layers, link, matmuls, link.place if link else None, trains
         if link is not None:
             link.clock += 1
         x = tensor if before is None else before(tensor)
-        x, ctx.stored = matmuls.prepare_input(x, recorded and before is None and shard is None)
-        if ctx.stored is None:
-            ctx.save_for_backward(tensor if shard is None else shard.detach())
-        return tuple([matmuls.forward(x, *layer.used()) for layer in layers])
+        stores = recorded and trains and not adapted and before is None and shard is None
+        ready, ctx.stored = matmuls.prepare_input(x, stores)
+        outputs = tuple([matmuls.forward(ready, *layer.used()) for layer in layers])
+        narrows = [adapter.forward(out, x, seed, rows, matmuls) for adapter, rows, out in _adapters(layers, outputs)]
+        if ctx.stored is None and (trains or before is not None):
+            ctx.save_for_backward(tensor if shard is None else shard.detach(), *narrows)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        before, gather, layers, link, matmuls, place = ctx.plan
-        x, ctx.stored = ctx.stored or ctx.saved_tensors[0], None
+        before, gather, seed, layers, link, matmuls, place, trains = ctx.plan
+        x, *narrows = ctx.saved_tensors or (ctx.stored,)
+        ctx.stored = None
+        if x is None:
+            gather = None
         if link is not None:
             link.resume(place)
             if link.partner is not None:
@@ -118,14 +209,18 @@ class _Linears(torch.autograd.Function):
         x_grad = matmuls.input_grad(prepared[0], layers[0].used()[0])
         for index in range(1, len(layers)):
             x_grad += matmuls.input_grad(prepared[index], layers[index].used()[0])
+        factors = [
+            (adapter, narrow, adapter.backward(x_grad, grad, seed, rows, matmuls), grad, rows)
+            for (adapter, rows, grad), narrow in zip(_adapters(layers, grads), narrows)
+        ]
         if before is not None:
             if gathering is not None and link is not None:
                 link.deferred.run_due()
             x, x_grad = _redo(before, x if gathering is None else gathering.wait(), x_grad)
             gathering = None
 
-        add = partial(_add_grads, link, matmuls, layers, grads, prepared, gathering or x)
-        if link is None:
+        add = partial(_add_grads, link, matmuls, layers, grads, prepared, gathering or x, factors, seed)
+        if link is None or not trains:
             add()
             return x_grad, None, None
         if gathering is not None:  # it queues behind another slice's collective, so it is given one more turn
@@ -154,12 +249,16 @@ def _add_grads(
     grads: Sequence[Tensor],
     prepared: Sequence[Any],
     x: Any,
+    factors: Sequence[tuple[Adapter, Tensor, Tensor, Tensor, slice | None]],
+    seed: Tensor | None,
 ) -> None:
-    if link is not None:
+    if link is not None and any(layer.weight.requires_grad for layer in layers):  # adapters are too narrow to count
         link.clock += 1
     if isinstance(x, Pending):
         x = x.wait()
-    for (weight, bias, rows), grad, ready in zip(layers, grads, prepared):
+    for adapter, narrow, narrow_grad, grad, rows in factors:
+        adapter.add_grads(adapter.dropped(x, seed), narrow, narrow_grad, grad, rows, matmuls)
+    for (weight, bias, rows, _), grad, ready in zip(layers, grads, prepared):
         if weight.requires_grad:
             matmuls.add_weight_grad(_grad_of(weight, rows), ready, x)
         if bias is not None and bias.requires_grad:

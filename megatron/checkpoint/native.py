@@ -1,6 +1,6 @@
 """Our format. docs/checkpoints.md defines it; a change to what is written needs a new version (versions.py).
 
-    checkpoint.json          version, run id, flags, progress, and the checksums of pieces.json and the tokenizer
+    checkpoint.json          version, run id, flags, progress, any adapters' base, and the other files' checksums
     pieces.json              how each logical tensor is cut among the files (cuts.py), and their headers' checksums
     rank_00000.safetensors   the pieces that one rank wrote, with their checksums in its header
     tokenizer/               the tokenizer's files
@@ -23,7 +23,7 @@ from megatron.checkpoint.cuts import Cut, Cuts, Run
 from megatron.checkpoint.files import DTYPE_NAMES, PIECE_BYTES, Entry, checksum, reading
 from megatron.checkpoint.indexes import INDEX, file_of, key_of
 from megatron.checkpoint.pieces import Damaged, Shape, row_blocks
-from megatron.checkpoint.source import Source, Tensors, with_tuples
+from megatron.checkpoint.source import Base, Source, Tensors, with_tuples
 from megatron.parallel.shards import Shard
 
 FORMAT = "megatron-domino"
@@ -64,6 +64,7 @@ class Description:
     counters: dict[str, Any]
     data: dict[str, Any] | None
     tokenizer: Mapping[str, bytes]
+    base: Base | None = None  # has the frozen weights, if the checkpoint leaves them out
 
 
 def pieces_of_shards(state: Mapping[str, Iterable[Shard]]) -> list[Outgoing]:
@@ -128,6 +129,8 @@ def write_manifest(folder: Path, written: Sequence[Written], description: Descri
         "tokenizer_xxh3_64": {name: checksum(content) for name, content in description.tokenizer.items()},
         "pieces_xxh3_64": checksum(index),
     }
+    if description.base:
+        manifest["base"] = description.base._asdict()
     manifest = json.loads(json.dumps(manifest))  # as a reader will see it: every key is a string
     manifest["xxh3_64"] = checksum(_canonical(manifest))
     write_durably(folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
@@ -167,6 +170,7 @@ def open_native(folder: Path) -> Source:
         data=manifest["data"],
         run_id=manifest["run_id"],
         tokenizer_name=manifest["flags"].get("tokenizer_model"),
+        base=Base(**manifest["base"]) if "base" in manifest else None,
     )
 
 

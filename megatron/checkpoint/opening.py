@@ -2,25 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from megatron.checkpoint import folder, hf, native
+from megatron.checkpoint.adapters import on_base
 from megatron.checkpoint.checks import check_position
 from megatron.checkpoint.files import reading
+from megatron.checkpoint.hf import peft
 from megatron.checkpoint.megatron_lm import legacy, torch_dist
 from megatron.checkpoint.pieces import Damaged
-from megatron.checkpoint.source import Source
-from megatron.config.checkpoint import hub_advice, hub_name
+from megatron.checkpoint.source import Base, Source
+from megatron.config.checkpoint import HUB, hub_advice, hub_name
 from megatron.errors import UserError
 
 # Signs of weights in a form that we do not read. Training from scratch beside them would be a silent loss.
 STRANGERS = ("release", "global_step*", "*.safetensors", "*.distcp", "*.gguf", "*.pth", "pytorch_model*")
 
 
-def open_checkpoint(name: str, step: int | None = None, hub: bool = True) -> Source | None:
-    """Opens a run's folder, one checkpoint in it, a Hugging Face folder or a name on the hub.
+def open_checkpoint(name: str, step: int | None = None, hub: bool = True, base: str | None = None) -> Source | None:
+    """Opens a run's folder, one checkpoint in it, a Hugging Face folder, PEFT's, or a name on the hub.
 
     None means that nothing has been saved there yet. Whatever is there and cannot be read is an error.
+    `base` says where the base of its adapters is, in place of what they say.
     """
     if hub and "/" in name and (repository := hub_name(name)):
         source = hf.open_hf(hf.download(repository, weights=False), repository)
@@ -28,14 +32,14 @@ def open_checkpoint(name: str, step: int | None = None, hub: bool = True) -> Sou
         return None
     else:
         with naming_last_good(path):
-            source = _open(path)
+            source = _open(path, base)
     if step is not None and (source.progress or {}).get("iteration") != step:
         raise UserError(f"--ckpt-step {step} does not fit {name}, which is one checkpoint and not of that iteration.")
     return source
 
 
-def open_existing(name: str, step: int | None = None, flag: str = "--load") -> Source:
-    source = open_checkpoint(name, step)
+def open_existing(name: str, step: int | None = None, flag: str = "--load", base: str | None = None) -> Source:
+    source = open_checkpoint(name, step, base=base)
     if source is None:
         raise UserError(
             f"{flag} {name} holds no checkpoint. Name a run's --save folder or a Hugging Face model.{hub_advice(name)}"
@@ -92,7 +96,7 @@ def _locate(root: Path, step: int | None) -> Path | None:
             f"{root} holds {present[-1].name} but no {folder.TRACKER}, so it may be unfinished. "
             f"Load it with --ckpt-step {folder.iteration_of(present[-1])}, or move it away to start afresh."
         )
-    if (root / hf.CONFIG).exists():
+    if (root / hf.CONFIG).exists() or (root / peft.CONFIG).exists():
         return root
     if strangers := [path for pattern in STRANGERS for path in root.glob(pattern)]:
         raise UserError(
@@ -102,9 +106,28 @@ def _locate(root: Path, step: int | None) -> Path | None:
     return None
 
 
-def _open(path: Path) -> Source:
+def _open_base(adapters: Path, given: str | None, named: Base) -> Source:
+    """Opens the base of some adapters: where the user says, where it was, or else by its name on the hub."""
+    name = given or (named.path if Path(named.path).exists() else named.name)
+    if name and (Path(name) / hf.CONFIG).exists():  # the folder may hold the adapters too
+        return hf.open_hf(Path(name))
+    source = open_checkpoint(name) if name and not (Path(name) / peft.CONFIG).exists() else None
+    if source is None:
+        raise UserError(
+            f"The adapters in {adapters} need their base model, {name or 'which they do not name'}, and it is not "
+            f"here. Name it with --lora-base: a folder, or {HUB}OWNER/NAME."
+        )
+    if source.lora.lora_rank:
+        raise UserError(f"{name} has adapters itself, so it is not the base of {adapters}. Correct --lora-base.")
+    return source
+
+
+def _open(path: Path, base: str | None = None) -> Source:
+    open_base = partial(_open_base, path, base)
     with reading(path):
-        source = _open_by_format(path)
+        if (path / peft.CONFIG).exists():
+            return peft.open_peft(path, open_base)
+        source = on_base(_open_by_format(path), open_base)
         check_position(source.progress, source.counters, source.data)
         return source
 

@@ -2,27 +2,37 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from megatron.checkpoint.checks import check_flags, require
-from megatron.checkpoint.files import PIECE_BYTES, reading
+from megatron.checkpoint.files import PIECE_BYTES, bytes_of, checksum, reading
 from megatron.checkpoint.pieces import Stored, fill, join, row_blocks
 from megatron.config.data import TokenizerConfig
 from megatron.config.model import ModelConfig
+from megatron.config.model.lora import LoraConfig
 from megatron.config.moe import MoEConfig
 from megatron.errors import UserError
 from megatron.parallel.shards import Shard
-from megatron.spec.model import ModelSpec, describe
+from megatron.spec.adapters import factor_names, is_factor
+from megatron.spec.model import ModelSpec, describe_adapted
 
 Tensors = dict[str, dict[str, Stored]]  # by kind ("weight", "exp_avg", ...), then by logical name
 Section = TypeVar("Section")
 LACKING_LOSS = "lacking_balancing_loss"  # among the flags: describes one of Megatron's that we cannot train with
+
+
+class Base(NamedTuple):
+    """The model that a checkpoint's adapters were trained on."""
+
+    name: str  # on the hub, or else its path
+    path: str
+    checksum: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -44,6 +54,8 @@ class Source:
     run_id: str | None = None
     tokenizer_name: str | None = None  # the --tokenizer-model that the run was given, where `flags` name a copy
     notices: list[str] = field(default_factory=list)  # for whoever opens it to print
+    base: Base | None = None  # where its frozen weights come from, if it holds only adapters
+    open_base: "Callable[[], Source] | None" = None
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -68,9 +80,13 @@ class Source:
             require(fits or not moe.num_experts, "--moe-layer-freq", every)
         return moe
 
+    @cached_property
+    def lora(self) -> LoraConfig:
+        return self.section(LoraConfig, bounded=True)
+
     @property
     def spec(self) -> ModelSpec:
-        return describe(self.model, self.moe)
+        return describe_adapted(self.model, self.moe, self.lora)
 
     @property
     def tokenizer(self) -> TokenizerConfig:
@@ -82,7 +98,9 @@ class Source:
         return self.flags.get("own_block")
 
     def as_stock(self, allowed: bool) -> "Source":
-        """For a tool that knows only the stock block. `allowed` is its --allow-recipe-change."""
+        """For a tool that knows only the stock block, without adapters. `allowed` is its --allow-recipe-change."""
+        if self.lora.lora_rank:
+            return self.merged().as_stock(allowed)
         if self.own_block is None:
             return self
         if not allowed:
@@ -95,6 +113,43 @@ class Source:
         tensors = {kind: {n: named[n] for n in named if n in weights} for kind, named in self.tensors.items()}
         notices = [*self.notices, f"warning: taking the block {self.own_block} for the stock block{left}"]
         return replace(self, flags=self.flags | {"own_block": None}, index=lambda: tensors, notices=notices)
+
+    def merged(self) -> "Source":
+        """Returns the same model without adapters: each one's product is added to its matrix as that is read."""
+        if not self.lora.lora_rank:
+            return self
+
+        def total(dtype: torch.dtype, *parts: Stored) -> Tensor:
+            weight, a, b = (part.read().to(dtype) for part in parts)
+            return weight.addmm_(b, a, alpha=self.lora.scale)
+
+        def index() -> Tensors:
+            self.check_shapes()
+            self.check_base()
+            held = self.tensors["weight"]
+            weights = {name: stored for name, stored in held.items() if not is_factor(name)}
+            for name, stored in weights.items():
+                if factors := [held[each] for each in factor_names(name) if each in held]:
+                    dtype = torch.promote_types(factors[0].dtype, torch.float32)
+                    weights[name] = Stored.whole(stored.shape, dtype, partial(total, dtype, stored, *factors))
+            return {"weight": weights}
+
+        flags = self.flags | asdict(LoraConfig())
+        return replace(self, flags=flags, index=index, base=None, open_base=None, progress=None, counters={}, data=None)
+
+    def check_base(self) -> str | None:
+        """Reads all of the base's weights, and returns their checksum. Refuses any but those that it was trained on."""
+        if self.base is None or self.open_base is None:
+            return None
+        base = self.open_base()
+        sums = [(name, checksum(bytes_of(each.read()))) for name, each in sorted(base.tensors["weight"].items())]
+        found = checksum(repr(sums).encode())
+        if self.base.checksum not in (None, found):
+            raise UserError(
+                f"The adapters in {self.path} were trained on other weights than {base.path} holds: the checksum "
+                f"differs. Name the unchanged {self.base.name} with --lora-base."
+            )
+        return found
 
     def refusing_non_finite(self, dtype: torch.dtype | None = None) -> "Source":
         """Returns this checkpoint with a check on each read: every value is finite, also once it is cast to `dtype`."""

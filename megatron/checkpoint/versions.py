@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 from megatron.checkpoint.pieces import Damaged
 from megatron.config.flag import Flag, flags_of, option
 from megatron.config.model import ModelConfig
+from megatron.config.model.lora import LoraConfig
 from megatron.config.moe import MoEConfig
 
 VERSIONS = (1, 3, 4)
@@ -46,7 +47,7 @@ CHOICES_OF_VERSION_3 = {
 
 def model_flags() -> dict[str, Flag]:
     """Returns, by name, the flags that decide what a model computes."""
-    declared = (*flags_of(ModelConfig), *flags_of(MoEConfig))
+    declared = (*flags_of(ModelConfig), *flags_of(MoEConfig), *flags_of(LoraConfig))
     return {flag.name: flag for flag in declared if flag.affects is None or flag.affects.on != "nothing"}
 
 

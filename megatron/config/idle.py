@@ -49,11 +49,15 @@ def _named(section: Any, *parts: str) -> list[str]:
 
 def _model(config: Config) -> list[Case]:
     model, moe = config.model, config.moe
+    loads = config.checkpoint.load or config.checkpoint.pretrained_checkpoint
     other_activation = model.gated or model.squared_relu or model.openai_gelu
     latent, kind = model.multi_latent_attention, model.rope_kind
     return [
         (not model.group_query_attention, "no --group-query-attention", ["num_query_groups"]),
         *model.idle(),
+        (not (config.lora.lora_rank or loads), "no --lora-rank", ["lora_alpha", "lora_dropout", "lora_targets"]),
+        (not loads, "no adapters are loaded", ["lora_base"]),
+        (config.lora.lora_rank, "LoRA freezes the routers", ["moe_router_bias_update_rate"]),
         (not model.qk_layernorm, "no --qk-layernorm", ["qk_layernorm_scope"]),
         (model.window is None, "no --window-size", _named(model, "window_attn", "window_ro")),
         (kind is None, "no RoPE", _named(model, "rotary", "rope")),

@@ -8,6 +8,7 @@ from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.data import ChatConfig, DataConfig, TokenizerConfig
 from megatron.config.foreign import Unused
 from megatron.config.model import ModelConfig
+from megatron.config.model.lora import LoraConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.parallel import ComputeConfig, ParallelConfig
@@ -18,6 +19,7 @@ from megatron.config.run import HealthConfig, LoggingConfig, RunConfig, Schedule
 class Config:
     model: ModelConfig
     moe: MoEConfig
+    lora: LoraConfig
     parallel: ParallelConfig
     compute: ComputeConfig
     run: RunConfig

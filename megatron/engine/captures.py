@@ -50,7 +50,7 @@ class Captures:
         self._draws: dict[tuple[int, int, bool], Draws] = {}
         self._streams: dict[Hashable, Tensor] = {}
         self._names: dict[int, list[tuple[Hashable, int]]] = {}
-        self._refreshes = bool(parts.config.compute.fp8_format) or any(bucket.stage for bucket in store.buckets)
+        self._refreshes = bool(parts.config.compute.fp8_format) or any(each.stage for each in store.every_bucket)
         self._sums = any(bucket.shards.size * bucket.replicas.size > 1 for bucket in store.buckets)
 
     def holds(self, count: int) -> bool:

@@ -71,7 +71,7 @@ class Engine:
 
     @property
     def params_held(self) -> int:
-        return sum(bucket.params_held for bucket in self.store.buckets)
+        return sum(bucket.params_held for bucket in self.store.every_bucket)
 
     def pair(self, paired: bool) -> None:
         """Sets whether later steps pair their micro-batches."""
@@ -208,7 +208,7 @@ class Engine:
 
         `untrained` adds a user's buffers and frozen parameters, which may be infinite or differ between ranks.
         """
-        weights = self.store.shards(lambda bucket: bucket.master)
+        weights = self.store.weights()
         stage = self.mesh.tp, self.mesh.cp, self.mesh.dp
         kept = [each for module in self.model.modules() if isinstance(module, ShardedModule) for each in module.kept]
         weights += [Shard.of(buffer, buffer.rows, values, stage) for buffer, values in kept]

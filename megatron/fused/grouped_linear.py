@@ -25,7 +25,16 @@ class Grouped(Matmuls):
         return self._multiply(grad.contiguous(), self._stack(weight).mT, None)
 
     def add_weight_grad(self, into: Tensor, grad: Tensor, x: Tensor) -> None:
-        self._kernels.add_products(self._stack(into), grad.contiguous(), x, self._ends, None)
+        self._kernels.add_products(self._stack(into), grad.contiguous(), x.contiguous(), self._ends, None)
+
+    def add_forward(self, into: Tensor, x: Tensor, weight: Tensor) -> None:
+        into += self.forward(x.contiguous(), weight, None)
+
+    def add_input_grad(self, into: Tensor, grad: Tensor, weight: Tensor) -> None:
+        into += self.input_grad(grad, weight)
+
+    def of_factors(self) -> tuple[Matmuls, Matmuls]:
+        return Grouped(self._ends, self._kernels), Grouped(self._ends, self._kernels, self._outputs)
 
     def bias_grad(self, grad: Tensor) -> Tensor:
         sums = grad.new_zeros(len(self._ends) * grad.shape[1], 1, dtype=torch.promote_types(grad.dtype, torch.float32))

@@ -33,7 +33,7 @@ MOST_SHOWN = 3
 PATHS = {
     *("data_path", "train_data_path", "valid_data_path", "test_data_path"),
     *("data_args_path", "per_split_data_args_path", "vocab_file", "merge_file", "tokenizer_model"),
-    *("load", "save", "pretrained_checkpoint"),
+    *("load", "save", "pretrained_checkpoint", "lora_base"),
 }
 # These concern one rank, and scripts work them out on each node, from its name or its clock.
 LOCAL = {

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from megatron.checkpoint import Source, tokenizer_files
+from megatron.checkpoint.adapters import checked_base
 from megatron.checkpoint.compare import differences
 from megatron.checkpoint.files import bytes_of, checksum
 from megatron.checkpoint.folder import ROLLING, SaveFolder, beside, iteration_of, listed, name_of
 from megatron.checkpoint.native import Description
 from megatron.checkpoint.opening import naming_last_good
 from megatron.checkpoint.saver import Saver
-from megatron.checkpoint.source import listing
+from megatron.checkpoint.source import Base, listing
 from megatron.config import Config, validate
 from megatron.config.optimizer import method_of
 from megatron.conversations.chat import template_files
@@ -29,6 +30,7 @@ from megatron.job.vocabulary import check_tokenizer, new_tokens, tokenizer_flags
 from megatron.launch.startup import backend_timeout
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.shards import Shard
+from megatron.spec.model import describe
 from megatron.spec.timetable import Timetable
 from megatron.watch.verdict import rank_list
 
@@ -58,6 +60,7 @@ class Checkpoints:
         self._peers: HostGroup | None = None
         self._saver: Saver | None = None
         self._tokenizer: dict[str, bytes] = {}
+        self._lora_base: Base | None = None  # it has the frozen weights, so a save leaves them out
         self._latest: tuple[int, bool] | None = None  # the iteration of this run's newest checkpoint, and if it lasts
 
     @classmethod
@@ -123,6 +126,8 @@ class Checkpoints:
             load, account = partial(self._load, source, engine), partial(self._account, source)
             self.notices += self._peers.together(load, account, _union)
             self._peers.together(lambda: (_sample_of(source), self._new_tokens), _check_same_checkpoint)
+            if source.base is not None:  # one rank reads it for the checksum
+                self._lora_base = self._peers.together(lambda: None, lambda _: checked_base(source))
             engine.weights_changed()
         return self.progress
 
@@ -231,9 +236,13 @@ class Checkpoints:
                 counters=copy.deepcopy(engine.counters()),
                 data=copy.deepcopy(data),
                 tokenizer=self._tokenizer,
+                base=self._lora_base,
             )
             state = engine.state(untrained=True)
             state = {"weight": state["weight"]} if self._flags.no_save_optim else state
+            if self._lora_base is not None:
+                frozen = describe(self.config.model, self.config.moe).weights
+                state["weight"] = [shard for shard in state["weight"] if shard.name not in frozen]
             self._saver.save(state, description, iteration, lasting)
         else:
             return

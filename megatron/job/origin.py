@@ -27,6 +27,7 @@ from megatron.config.run import RunConfig
 from megatron.data.plan import Plan
 from megatron.data.sources import Sources
 from megatron.errors import UserError
+from megatron.job.adapters import fit_adapters
 from megatron.job.branches import restarted_branch
 from megatron.job.longer_context import with_context_of
 from megatron.job.predictions import with_predictions_of
@@ -46,19 +47,20 @@ class Origin:
 
 
 def find_origin(config: Config) -> Origin:
-    flags = config.checkpoint
+    flags, base = config.checkpoint, config.lora.lora_base
     if config.run.saves and (source := own_checkpoint(config) or restarted_branch(flags)):
-        return _restart(config, source)
+        return _restart(config, open_existing(str(source.path), base=base) if base else source)
     source, finetune, notices = None, flags.finetune, []
     if flags.load is not None:
-        source = open_checkpoint(flags.load, flags.ckpt_step, hub=not flags.is_save(flags.load))
+        source = open_checkpoint(flags.load, flags.ckpt_step, hub=not flags.is_save(flags.load), base=base)
         if source is None:
             _refuse_empty_load(config, flags.load)
         with suppress(UserError):
             if config.run.skip_train and restarted_branch(flags):
                 notices.append(f"warning: this scores the base. For the branch, pass --load {flags.save}.")
     if source is None and flags.pretrained_checkpoint is not None:
-        source, finetune = open_existing(flags.pretrained_checkpoint, flags.ckpt_step, "--pretrained-checkpoint"), True
+        source = open_existing(flags.pretrained_checkpoint, flags.ckpt_step, "--pretrained-checkpoint", base)
+        finetune = True
     if source is not None:
         return _fitted(config, source, finetune, notices)
     if flags.load is not None:
@@ -111,6 +113,7 @@ def _fitted(config: Config, source: Source, finetune: bool, notices: list[str]) 
     if not flags.supplies_model and (taken := _left_out(given, config)):
         notices.append(f"not given, so taken from the checkpoint: {', '.join(taken)}")
     resuming = source.progress is not None and not finetune
+    config, source = fit_adapters(config, source, resuming)
     if not resuming or config.run.skip_train:
         source = with_predictions_of(config, source)
     structure, behaviour = model_differences(source, config.model, config.moe)

@@ -26,7 +26,7 @@ def with_predictions_of(config: Config, source: Source) -> Source:
     def index() -> Tensors:
         kept = {name: stored for name, stored in source.tensors["weight"].items() if not name.startswith(odd)}
         new = [weight for name, weight in spec_of(config).weights.items() if name.startswith(odd)]
-        drawn = {w.name: Stored.whole(w.shape, torch.float32, partial(_initial, w, config.run.seed)) for w in new}
+        drawn = {w.name: Stored.whole(w.shape, torch.float32, partial(initial_value, w, config.run.seed)) for w in new}
         return {"weight": kept | drawn}
 
     fate = "the new layers start at their initial values" if wanted > saved else "the spare layers are left behind"
@@ -35,7 +35,7 @@ def with_predictions_of(config: Config, source: Source) -> Source:
     return replace(source, flags=flags, index=index, notices=[*source.notices, notice])
 
 
-def _initial(weight: Weight, seed: int) -> Tensor:
+def initial_value(weight: Weight, seed: int) -> Tensor:
     whole = Shard(weight.name, weight.shape, (0,) * len(weight.shape), torch.empty(weight.shape))
     initialise([(whole, weight)], seed)
     return whole.tensor

@@ -69,7 +69,7 @@ class Attention(Attending):
         super().__init__(parts, spec, closing_chunks)
         self._spec, mesh, per_kv, width = spec, parts.mesh, spec.per_kv, spec.width
         projections = [Parameters(each, mesh, parts.dtype) for each in spec.projections()]
-        self.qkv, self._affines = nn.ModuleList(projections), [projection.affine for projection in projections]
+        self.qkv, self._projections = nn.ModuleList(projections), projections
         self.q_norm, self.k_norm = (Norm(parts, spec.norms[index]) if spec.norms else None for index in (0, 1))
         self._norms_all_heads = spec.norms_all_heads
 
@@ -92,7 +92,7 @@ class Attention(Attending):
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
         parts, width = self._parts, self._spec.width
-        outputs = linears(x, self._affines, parts.mesh.link, parts.kernels.matmuls)
+        outputs = linears(x, [each.affine for each in self._projections], parts.mesh.link, parts.kernels.matmuls)
         gate, outputs = (outputs[-1], outputs[:-1]) if self._spec.gated else (None, outputs)
         qkv = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
         del x, outputs
@@ -112,7 +112,8 @@ class Attention(Attending):
         if gate is not None:
             out = out * gate.sigmoid()
             del gate
-        return (yield from self.out(Operand(out), parts.kernels.matmuls, context.residual, self.chunks(context)))
+        mixed = Operand(out, seed=context.adapter_seed)
+        return (yield from self.out(mixed, parts.kernels.matmuls, context.residual, self.chunks(context)))
 
     def _norm_all_heads(self, qkv: Tensor) -> Step[Tensor]:
         """RMSNorm of a token's queries, and of its keys. TP ranks add up their sums of squares."""

@@ -34,7 +34,7 @@ class Routers:
 
     def after_update(self, totals: Tensor, skip: Tensor) -> None:
         for router in self._routers:
-            if router.expert_bias is not None:
+            if router.expert_bias is not None and not self._parts.config.lora.lora_rank:  # LoRA's base never changes
                 load = totals[LOADS:].view(-1, router.experts)[router.layer]
                 router.expert_bias += torch.where(
                     skip, 0, (load.mean() - load).sign() * self._moe.moe_router_bias_update_rate

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from domino import Step
 from domino.linear import Operand
 from megatron.fused.reference import Dropout
+from megatron.model.adapters import adapt
 from megatron.model.context import Context
 from megatron.model.parts import Norm, Parts, StreamNorm
 from megatron.model.stream import Stream
@@ -39,6 +40,8 @@ class Block(nn.Module):
             setattr(self, f"{sublayer.place}_norm", norm(before))
             setattr(self, sublayer.place, module_of(sublayer)(parts, sublayer, closing_chunks))
             setattr(self, f"{sublayer.place}_post_norm", norm(after))
+        if parts.config.lora.lora_rank:
+            adapt(self, parts)
         if on_build := ON_BUILD.get():
             on_build(self, self._name)
 
@@ -58,7 +61,7 @@ class Block(nn.Module):
         if self._skip_from_norm:
             normed = Operand(normed.value())
             stream.replace(context.residual.own(normed.tensor))
-        step = sublayer(normed, context)
+        step = sublayer(normed._replace(seed=context.adapter_seed), context)
         del normed  # a gathered input must not outlive its matmul
         branch = yield from step
         if after is not None:

@@ -112,7 +112,14 @@ class Context:
                 f"A sublayer got shape {list(x.shape)} from your block. Pass it a tensor with the shape of the block's "
                 f"input, {list(self.residual.shape)}."
             )
-        return self.stream(x).normed(None, every_token)
+        return (yield from self.stream(x).normed(None, every_token))._replace(seed=self.adapter_seed)
+
+    @cached_property
+    def adapter_seed(self) -> Tensor | None:
+        """The seed of LoRA's dropout in this slice, or None if nothing is dropped. Each adapter adds its own salt."""
+        if self.shared.seed is None or not self._parts.config.lora.lora_dropout:
+            return None
+        return self.shared.seed ^ seed_from(*self._place("adapters", across_tp=True))
 
     def seed(self, site: str, *, across_tp: bool = False) -> int:
         """A generator's seed: the same in a rerun, and on TP ranks that hold the same activation; else different."""

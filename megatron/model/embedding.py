@@ -1,5 +1,8 @@
 """The embedding, cut over TP by vocabulary."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -27,4 +30,22 @@ class Embedding(nn.Module):
         if self.positions is not None:
             x = x + F.pad(self.positions(context.tokens_of(context.shared.batch.position_ids)), self._margins)
         x = yield from context.residual.collect(x)
-        return context.dropout(x.to(self._parts.stream_dtype), site)
+        x = context.dropout(x.to(self._parts.stream_dtype), site)
+        if torch.is_grad_enabled() and not x.requires_grad:
+            return _BackwardEnds.apply(x, x.new_empty(0).requires_grad_())
+        return x
+
+
+class _BackwardEnds(torch.autograd.Function):
+    """Makes a frozen embedding's output ask for a gradient, and drops that.
+
+    Recompute and ZeRO find their places in backward by the stream's gradients, so the stream must always have one.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        return None, None

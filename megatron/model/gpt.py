@@ -6,6 +6,7 @@ A rank builds only its own stages' units.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from domino.scheduler import together
 from megatron.batch import Batch
 from megatron.config import Config, fit
 from megatron.errors import UserError
+from megatron.model.adapters import freeze
 from megatron.model.balance import Routers
 from megatron.model.context import Context
 from megatron.model.embedding import Embedding
@@ -73,6 +75,8 @@ class GPT(nn.Module):
             self.units |= units
             self.stages[stage], self._trunk[stage] = list(units), len(every_stage[stage])
         self._registered = nn.ModuleList(self.units.values())
+        if parts.config.lora.lora_rank:
+            freeze(self)
         self.places = {"embedding": parts.spec.embedding.words.layer, "head": Layer(len(parts.spec.layers), "head")}
         self.places |= {layer.layer.name: layer.layer for layer in parts.spec.layers}
         self.auxiliary: dict[str, Auxiliary] = {}
@@ -132,6 +136,10 @@ class GPT(nn.Module):
         for spec in (spec for spec in self._parts.spec.layers if spec.layer.name in records):
             held = {each.name: each for stack in records[spec.layer.name].values() for each in stack}
             stock = [s for s in spec.parameters() if any(w.name in held or w.role == "buffer" for w in s)]
+            frozen = {name for name, each in held.items() if each.frozen}
+            stock = [
+                tuple(replace(w, frozen=True) for w in s) if any(w.name in frozen for w in s) else s for s in stock
+            ]
             added = [each for name, each in held.items() if name not in self._parts.spec.weights]
             found[spec.layer.depth] = (*stock, *((Weight(w.name, w.shape, role=w.role, cut=w.cut),) for w in added))
         return found

@@ -48,14 +48,16 @@ class LatentAttention(Attending):
             pieces = (yield from arriving).split_with_sizes([spec.width, spec.expanded, spec.rotated], 2)
             out = yield from self._ulysses.to_tokens(self._attend(pieces, context), context.token_counts)
         del pieces
-        return (yield from self.out(Operand(out), parts.kernels.matmuls, context.residual, self.chunks(context)))
+        mixed = Operand(out, seed=context.adapter_seed)
+        return (yield from self.out(mixed, parts.kernels.matmuls, context.residual, self.chunks(context)))
 
     def _expand(self, x: Operand) -> tuple[Tensor, ...]:
         """[tokens, heads, width] each: queries, keys without RoPE beside values, and the part that keys share."""
         spec, link, matmuls = self._spec, self._parts.mesh.link, self._parts.kernels.matmuls
 
         def up(latent: Tensor, norm: Norm | None, matrix: Parameters) -> Tensor:
-            return linears(Operand(latent if norm is None else norm(latent)), [matrix.affine], link, matmuls)[0]
+            normed = Operand(latent if norm is None else norm(latent), seed=x.seed)
+            return linears(normed, [matrix.affine], link, matmuls)[0]
 
         down, *direct = linears(x, [self.down.affine, *[self.q.affine] * (not spec.ranks[0])], link, matmuls)
         q_latent, kv_latent, key = down.split_with_sizes([*spec.ranks, spec.rotated], 1)

@@ -35,4 +35,6 @@ class MLP(SublayerModule):
     def widen(self, x: Operand, matmuls: Matmuls) -> Operand:
         parts = self._parts
         (hidden,) = linears(x, [self.up.affine], parts.mesh.link, matmuls)
-        return Operand(hidden, self._activation) if parts.selective else Operand(self._activation(hidden))
+        if parts.selective:
+            return Operand(hidden, self._activation, seed=x.seed)
+        return Operand(self._activation(hidden), seed=x.seed)

@@ -60,18 +60,16 @@ class Optimizer:
         self._moments: list[dict[str, Tensor]] = []  # of each of the store's slots
         pieces: list[Piece] = []
 
-        def kind(slot: Slot) -> tuple[bool, bool, bool, bool, Slot | None]:
+        def kind(slot: Slot) -> tuple[bool, bool, bool, Slot | None]:
             muon = config.uses_muon and is_matrix(slot.rectangle)
             decays = slot.rectangle.role in ("matrix", "table", "filter")
             alone = None if joins_spans and not muon else slot
-            return slot.rectangle.frozen, muon, slot.rectangle.vocabulary, decays, alone
+            return muon, slot.rectangle.vocabulary, decays, alone
 
         for bucket in store.buckets:
             moments = _Moments(bucket, config)
             self._moments += [moments.of(slot, slot) for slot in bucket.slots if slot.rows]
-            for (frozen, muon, decoupled, decays, _), run in groupby(bucket.slots, kind):
-                if frozen:
-                    continue
+            for (muon, decoupled, decays, _), run in groupby(bucket.slots, kind):
                 slots = list(run)
                 owned = [slot for slot in slots if slot.rows] or slots[:1]
                 part = slice(owned[0].share.start, owned[-1].owned.stop)
@@ -84,7 +82,7 @@ class Optimizer:
                     # bf16 gradients may be widened for the kernel, so they go one bucket at a time.
                     alone = bucket if bucket.grad_shard.dtype != bucket.master.dtype else None
                     self._calls.setdefault((decoupled, decays, alone), []).append(span)
-        wide = store.buckets[0].master.dtype
+        wide = torch.promote_types(store.every_bucket[0].master.dtype, torch.float32)
         self._muon = Muon(self._config, pieces, store.mesh, wide) if config.uses_muon else None
 
     def state(self) -> dict[str, list[Shard]]:
@@ -101,7 +99,8 @@ class Optimizer:
         """
         config, scaled = self._config, False
         if self._muon:
-            private.foreach_mul_([bucket.grad_shard for bucket in self._store.buckets], factor)
+            if self._store.buckets:  # a pipeline's stage may train nothing
+                private.foreach_mul_([bucket.grad_shard for bucket in self._store.buckets], factor)
             self._muon.update(rates.lr, rates.weight_decay, skip)
             factor = torch.ones_like(factor)
         for (decoupled, decays, _), spans in self._calls.items():

@@ -8,6 +8,8 @@ reduce-scattered over the first and all-reduced over the second; updated weights
     1      the fsdp     kept                kept, reduced once a step
     2      axes         kept                only during the bucket's backward, reduced in each micro-batch
     3                   only while in use   as 2
+
+A bucket of frozen weights has no gradients and no wider master. It never changes, so only stage 3 cuts it.
 """
 
 from collections.abc import Hashable, Iterator
@@ -20,7 +22,7 @@ from domino.compression.codec import Codec
 from domino.group import Group
 from domino.pending import Pending, TwoSteps
 from megatron.parallel.shards import Records
-from megatron.spec.buckets import lay_out
+from megatron.spec.buckets import lay_out, stage_of
 
 
 class Bucket:
@@ -29,8 +31,11 @@ class Bucket:
     ) -> None:
         """With no `grad_dtype` it keeps no gradients, and can only be evaluated."""
         self.shards, self.replicas = shards, replicas
-        self.stage = stage if shards.size > 1 else 0
-        laid_out = lay_out(records.values(), shards.size, shards.rank)
+        self.frozen = next(iter(records.values()))[0].frozen
+        self.stage = stage_of(stage, shards.size, self.frozen)
+        self.repeated_over = [replicas] if self.stage else [replicas, shards]
+        grad_dtype = None if self.frozen else grad_dtype
+        laid_out = lay_out(records.values(), *((shards.size, shards.rank) if self.stage else (1, 0)))
         self.slots = [slot for slots in laid_out for slot in slots]
         self._places = [
             (parameter, slice(slots[0].whole.start, slots[-1].whole.stop), (-1, *slots[0].rectangle.row_shape))
@@ -41,7 +46,7 @@ class Bucket:
         for parameter, place, shape in self._places:
             parameter.data = self.weights[place].view(shape)
             parameter.grad_dtype = grad_dtype
-        master_dtype = torch.promote_types(like.dtype, torch.float32)
+        master_dtype = like.dtype if self.frozen else torch.promote_types(like.dtype, torch.float32)
         shared = self.stage == 0 and master_dtype == like.dtype
         self.master = self.weights if shared else like.new_zeros(shard_size, dtype=master_dtype)
         # Stage 1 has no more use for the whole gradients once they are sent, so their sum comes back in their place.
@@ -109,7 +114,7 @@ class Bucket:
 
     def open_grads(self) -> None:
         """Gives every parameter a `.grad` that backward adds to in place."""
-        if self._grads is None:
+        if self._grads is None and not self.frozen:
             self._attach(self.grad_shard.new_zeros(len(self.weights)))
 
     def _attach(self, grads: Tensor | None) -> None:

@@ -24,6 +24,7 @@ class Parameters(ShardedModule):
 
     def __init__(self, spec: AffineSpec, mesh: Mesh, dtype: torch.dtype) -> None:
         super().__init__()
+        self.spec = spec
         self.weight = self.declare(mesh.position.place(spec.weights), dtype, mesh.device)
         self.bias = self.declare(mesh.position.place(spec.biases), dtype, mesh.device) if spec.biases else None
         self.affine = Affine(self.weight, self.bias)

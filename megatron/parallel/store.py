@@ -1,6 +1,7 @@
 """All of a rank's weights and gradients, in buckets, and when each bucket moves.
 
-A *unit* is the embedding, a layer or the head; it has one bucket for each pair of groups that its weights use.
+A *unit* is the embedding, a layer or the head; it has one bucket for each pair of groups that its weights use,
+and frozen weights have buckets of their own.
 The step's program says what moves at each unit. Weights are gathered once for all slices, and gradients leave when
 the last slice has left the unit in backward, behind its weight gradients. These moments are places in the autograd
 graph, the same on every rank, so the order of launches never depends on timing.
@@ -27,21 +28,27 @@ _SCATTERS_IN_FLIGHT = 2  # units; each holds a copy of its whole gradients
 class Store:
     def __init__(self, units: dict[str, Records], mesh: Mesh, grad_dtype: torch.dtype | None) -> None:
         self.mesh = mesh
-        self.buckets: list[Bucket] = []
-        self.owned: dict[str, list[Bucket]] = {}  # a tied weight belongs to the first unit that has it
+        self.buckets: list[Bucket] = []  # of the weights that are trained
+        self.every_bucket: list[Bucket] = []
+        self.owned: dict[
+            str, list[Bucket]
+        ] = {}  # the trained ones; a tied weight belongs to the first unit that has it
         self.used: dict[str, list[Bucket]] = {}
         self._scattering: deque[list[Bucket]] = deque()
         homes: dict[nn.Parameter, Bucket] = {}
         for name, records in units.items():
             parts: dict[object, Records] = {}
             for parameter in (parameter for parameter in records if parameter not in homes):
-                key = mesh.layout.bucket_axes(records[parameter][0].zero_class), parameter.dtype
+                first = records[parameter][0]
+                key = mesh.layout.bucket_axes(first.zero_class), parameter.dtype, first.frozen
                 parts.setdefault(key, {})[parameter] = records[parameter]
             self.owned[name] = []
             for part in parts.values():
                 kind = next(iter(part.values()))[0].zero_class
                 bucket = Bucket(part, mesh.shards[kind], mesh.replicas[kind], mesh.layout.zero_stage, grad_dtype)
-                self.owned[name].append(bucket)
+                self.every_bucket.append(bucket)
+                if not bucket.frozen:
+                    self.owned[name].append(bucket)
                 homes |= dict.fromkeys(part, bucket)
             self.used[name] = list(dict.fromkeys(homes[parameter] for parameter in records))
             self.buckets += self.owned[name]
@@ -49,7 +56,7 @@ class Store:
 
     def draw(self, seed: int, only: Container[str] | None = None) -> None:
         """Gives the weights, or those named, their initial values."""
-        pairs = zip(self.shards(lambda bucket: bucket.master), (slot.rectangle for _, slot in self.slots()))
+        pairs = zip(self.weights(), (slot.rectangle for _, slot in _own_slots(self.every_bucket)))
         initialise([pair for pair in pairs if only is None or pair[0].name in only], seed)
         self.master_changed()
 
@@ -63,20 +70,24 @@ class Store:
         return [(index, grads) for index, grads in found if grads]
 
     def slots(self) -> Iterator[tuple[Bucket, Slot]]:
-        """Every rectangle of which this rank owns some rows."""
-        return ((bucket, slot) for bucket in self.buckets for slot in bucket.slots if slot.rows)
+        """Every trained rectangle of which this rank owns some rows."""
+        return _own_slots(self.buckets)
+
+    def weights(self) -> list[Shard]:
+        """Returns views of the master weights, and of the frozen ones."""
+        return [self._shard(bucket, slot, bucket.master) for bucket, slot in _own_slots(self.every_bucket)]
 
     def shards(self, flat: Callable[[Bucket], Tensor]) -> list[Shard]:
-        """Views of a buffer that each bucket has in the layout of its master weights."""
+        """Views of a buffer that each trained bucket has in the layout of its master weights."""
         return [self._shard(bucket, slot, flat(bucket)) for bucket, slot in self.slots()]
 
     def _shard(self, bucket: Bucket, slot: Slot, flat: Tensor) -> Shard:
-        sharing = [bucket.replicas, *(group for group in self.mesh.groups if group.name in slot.rectangle.sums)]
+        sharing = [*bucket.repeated_over, *(group for group in self.mesh.groups if group.name in slot.rectangle.sums)]
         return Shard.of(slot.rectangle, slot.rows, flat[slot.owned], sharing)
 
     def master_changed(self, *, copied: bool = False) -> None:
         """`copied`: each bucket's `copy` is up to date."""
-        for bucket in self.buckets:
+        for bucket in self.every_bucket:
             bucket.master_changed(copied)
 
     def zero_grads(self) -> None:
@@ -103,7 +114,7 @@ class Store:
     def abandon(self) -> None:
         """Forgets what a pass that never ran to its end had in flight."""
         self._scattering.clear()
-        for bucket in self.buckets:
+        for bucket in self.every_bucket:
             bucket.abandon()
 
     def finish_grads(self) -> None:
@@ -113,6 +124,10 @@ class Store:
             total = self.mesh.groups[index].all_reduce(grads[0] if len(grads) == 1 else torch.cat(grads)).wait()
             if len(grads) > 1:
                 private.foreach_copy_(grads, total.split([len(grad) for grad in grads]))
+
+
+def _own_slots(buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, Slot]]:
+    return ((bucket, slot) for bucket in buckets for slot in bucket.slots if slot.rows)
 
 
 class WeightPrefetch:

@@ -6,6 +6,7 @@ or NCCL's buffers. GPUs and CPUs differ in what their kernels store, and in how 
 """
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from megatron.config.layout import Layout
 from megatron.planner.muon import muon_buffers
 from megatron.planner.open_passes import most_open, widest_input
 from megatron.planner.rank import RankPlan
-from megatron.planner.state import State
+from megatron.planner.state import BucketPlan, State
 from megatron.spec.load import Load
 from megatron.spec.model import LayerSpec, Unit
 from megatron.spec.program import Schedule
@@ -74,7 +75,7 @@ def beside_graphs(rank: RankPlan) -> float:
     gathers = sorted(bucket.whole * load.element for _, bucket in rank.buckets() if bucket.stage)
     evaluation = max(unit.stored(load) for unit in rank.units) + sum(gathers[-2:]) if config.run.eval_iters else 0
     copies_gradients = config.logging.log_num_zeros_in_grad or config.logging.log_layer_grad_norms
-    gradients = sum(count * bucket.shard for count, bucket in rank.buckets()) * load.wide_element
+    gradients = sum(count * bucket.shard for count, bucket in rank.buckets() if not bucket.frozen) * load.wide_element
     return max(evaluation, _Buffers(rank, load).update(), gradients * copies_gradients)
 
 
@@ -124,7 +125,7 @@ class _Buffers:
         self._paired = 0
         if pairs:
             layers = [[unit] for unit in rank.units if isinstance(unit, LayerSpec)]
-            sizes = (2 * self._gathered(each) + self._whole(each, 2) * load.gradient_element for each in layers)
+            sizes = (2 * self._gathered(each) + self._gradients(each) * load.gradient_element for each in layers)
             self._paired = max(sizes, default=0)
 
     def inside(self, order: list[Unit], at: int) -> float:
@@ -140,24 +141,28 @@ class _Buffers:
 
     def update(self) -> float:
         """TP ranks sum a copy of their partial gradients, and the optimizer widens bf16 ones a bucket at a time."""
-        load, widest = self._load, max(bucket.shard for buckets in self._buckets.values() for bucket in buckets)
+        load, widest = self._load, max((each.shard for each in self._trained(self._buckets)), default=0)
         widened = widest * load.wide_element * (load.gradient_element < load.wide_element)
         return max(self._rank.partial_gradients, widened, muon_buffers(self._rank))
 
     def _open(self, units: list[Unit]) -> int:
         """A tied embedding's gradient is open from the head on."""
-        return self._whole(units if self._embedding in units else units + self._tied, 2) * self._load.gradient_element
+        return self._gradients(units if self._embedding in units else units + self._tied) * self._load.gradient_element
 
     def _gathered(self, units: list[Unit]) -> int:
         read = [unit for unit in units if unit != self._embedding] + self._tied * (self._rank.head in units)
-        return self._whole(read, 3) * self._load.element
+        return sum(each.whole for unit in read for each in self._buckets[unit] if each.stage == 3) * self._load.element
 
     def _scattering(self, order: list[Unit], done: int) -> int:
         """What is sent, and what arrives: the sum, or over gloo every rank's term of it."""
         earlier = order if self._rank.microbatches > 1 and self._rank.layout.zero_stage >= 2 else []
         units = (earlier + order[:done])[-2:]  # the last micro-batch's are waited for only by this one's
-        buckets, load = [bucket for unit in units for bucket in self._buckets[unit] if bucket.stage], self._load
+        buckets, load = [bucket for bucket in self._trained(units) if bucket.stage], self._load
         return sum(each.whole + (each.shard if load.gpu else each.whole) for each in buckets) * load.gradient_element
 
-    def _whole(self, units: list[Unit], stage: int) -> int:
-        return sum(bucket.whole for unit in units for bucket in self._buckets[unit] if bucket.stage >= stage)
+    def _gradients(self, units: list[Unit]) -> int:
+        """Returns the elements of the whole gradients that exist only while these units are open."""
+        return sum(bucket.whole for bucket in self._trained(units) if bucket.stage >= 2)
+
+    def _trained(self, units: Iterable[Unit]) -> list[BucketPlan]:
+        return [bucket for unit in units for bucket in self._buckets[unit] if not bucket.frozen]

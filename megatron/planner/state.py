@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from megatron.config.layout import Axes, Layout, WeightClass
 from megatron.spec import muon
-from megatron.spec.buckets import lay_out
+from megatron.spec.buckets import lay_out, stage_of
 from megatron.spec.load import Load
 from megatron.spec.model import Branch, Unit
 from megatron.spec.weights import Position, Rectangle, Stack
@@ -22,6 +22,7 @@ class BucketPlan(NamedTuple):
     matrices: int  # and those that Muon would take
     largest: int  # elements of the largest whole matrix among them
     axes: tuple[Axes, ...]  # of its shards, and of its replicas
+    frozen: bool = False  # it has no gradients, master copy or moments
 
 
 class State(NamedTuple):
@@ -37,6 +38,9 @@ class State(NamedTuple):
         """Each bucket comes with how many there are of it."""
         whole = master = gradients = shard = matrices = 0
         for count, bucket in buckets:
+            if bucket.frozen:
+                whole += count * bucket.shard
+                continue
             whole += count * bucket.whole * (bucket.stage < 3)
             master += count * bucket.shard * (bucket.stage > 0 or load.wide_element > load.element)
             gradients += count * (max(bucket.whole, bucket.shard) if bucket.stage == 1 else bucket.shard)
@@ -50,19 +54,25 @@ class State(NamedTuple):
 @lru_cache(maxsize=4096)
 def buckets_of(unit: Unit, layout: Layout, tp_rank: int, only: WeightClass | None = None) -> list[BucketPlan]:
     """On the EP rank with the most experts. With `only`, that class's part, as if it had a bucket to itself."""
-    groups: dict[tuple[Axes, ...], list[tuple[Rectangle, ...]]] = {}
+    groups: dict[tuple[tuple[Axes, ...], bool], list[tuple[Rectangle, ...]]] = {}
     for parameter in placed(unit, layout, tp_rank):
         if only in (None, parameter[0].zero_class):
-            groups.setdefault(layout.bucket_axes(parameter[0].zero_class), []).append(parameter)
+            groups.setdefault((layout.bucket_axes(parameter[0].zero_class), parameter[0].frozen), []).append(parameter)
     found = []
-    for axes, parameters in groups.items():
+    for (axes, frozen), parameters in groups.items():
         shards, replicas = map(layout.size, axes)
+        stage = stage_of(layout.zero_stage, shards, frozen)
+        if not stage:
+            shards, replicas = 1, shards * replicas
         slots = [slot for each in lay_out(parameters, shards, 0) for slot in each]
+        if frozen:
+            found.append(BucketPlan(stage, shards, 1, slots[-1].whole.stop, slots[-1].share.stop, 0, 0, 0, axes, True))
+            continue
         matrices = sum(extent for slot, extent in muon.extents(slots) if muon.is_matrix(slot.rectangle))
         largest = max((each.size for each in muon.matrices((slot.rectangle for slot in slots), False)), default=0)
         repeated = sum(slot.share.stop - slot.share.start for slot in slots if "tp" in slot.rectangle.sums)
         sizes = slots[-1].whole.stop, slots[-1].share.stop, repeated * (layout.tp > 1), matrices, largest
-        found.append(BucketPlan(layout.zero_stage * (shards > 1), shards, replicas, *sizes, axes))
+        found.append(BucketPlan(stage, shards, replicas, *sizes, axes))
     return found
 
 

@@ -100,6 +100,8 @@ def weight_traffic(rank: RankPlan, only: WeightClass | None = None) -> float:
 def bucket_bytes(rank: RankPlan, bucket: BucketPlan) -> tuple[float, float, float]:
     """Of a gather of its weights, a scatter of its gradients, and their sum over the replicas."""
     load, sent = rank.load, bucket.shard * (bucket.shards - 1)
+    if bucket.frozen:
+        return sent * load.element, 0, 0
     element = _bytes(rank.config.compute.compression.gradients, BLOCK, load.gradient_element)
     sums = load.gradient_element if bucket.stage and bucket.replicas > 2 else element  # else a third rounding
     return sent * load.element, sent * element, bucket.shard * _leaving(bucket.replicas) * (element + sums)

@@ -139,7 +139,7 @@ def _transfers(rank: RankPlan, bucket: BucketPlan, cluster: Cluster) -> list[Tra
 def optimizer_seconds(rank: RankPlan, cluster: Cluster) -> float:
     """Clearing the gradients, their norm, and the update."""
     load, state = rank.load, rank.state
-    shard = sum(count * bucket.shard for count, bucket in rank.buckets())
+    shard = sum(count * bucket.shard for count, bucket in rank.buckets() if not bucket.frozen)
     narrow = load.element < load.wide_element
     each = 2 * (load.wide_element + load.gradient_element) + narrow * load.element
     if not load.fused:  # the clip and the half-precision copy are passes of their own
@@ -162,4 +162,5 @@ def _muon_seconds(rank: RankPlan, cluster: Cluster) -> float:
 
 @lru_cache(maxsize=64)
 def _muon_flops(unit: Unit, split_qkv: bool) -> int:
-    return sum(each.flops for each in muon.matrices((w for stack in unit.parameters() for w in stack), split_qkv))
+    trained = (weight for stack in unit.parameters() for weight in stack if not weight.frozen)
+    return sum(each.flops for each in muon.matrices(trained, split_qkv))

@@ -24,6 +24,11 @@ class Slot(NamedTuple):
         return slice(self.share.start, self.share.start + len(self.rows) * self.rectangle.width)
 
 
+def stage_of(zero_stage: int, shards: int, frozen: bool) -> int:
+    """Returns ZeRO's stage for a bucket, or 0 if it is not cut. Only stage 3 cuts frozen weights."""
+    return 0 if shards == 1 or (frozen and zero_stage < 3) else zero_stage
+
+
 def lay_out(parameters: Iterable[Sequence[Rectangle]], shards: int, rank: int) -> list[list[Slot]]:
     """Each parameter's slots, on rank `rank` of the `shards` that ZeRO cuts the bucket over."""
     found: list[list[Slot]] = []

@@ -50,8 +50,8 @@ class Load:
 
     @property
     def operand_column(self) -> int:
-        """The same, as a layer's matmul stores its input."""
-        return self.tokens if self.config.compute.fp8_format else self.column
+        """The same, as a layer's matmul stores its input. An adapter needs that unquantised."""
+        return self.tokens if self.config.compute.fp8_format and not self.config.lora.lora_rank else self.column
 
     @property
     def sharding(self) -> str:

@@ -14,8 +14,10 @@ from typing import NamedTuple
 
 from megatron.config import Config
 from megatron.config.model import ModelConfig
+from megatron.config.model.lora import LoraConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.parallel import SOFTMAX_BLOCK
+from megatron.spec.adapters import check_targets, with_adapters
 from megatron.spec.load import Load
 from megatron.spec.sublayers import NormSpec, Site, Sublayer
 from megatron.spec.weights import Cut, Layer, Stack, Weight
@@ -69,13 +71,16 @@ class LayerSpec:
     skip_from_norm: bool
     branch_scale: float
     own: tuple[Stack, ...] | None = None  # the parameters of a user's block
+    lora: LoraConfig | None = None  # with it, a unit's weights are frozen, and its projections may have adapters
 
     @property
     def routes(self) -> bool:
         return any(branch.sublayer.routes for branch in self.branches)
 
     def parameters(self) -> list[Stack]:
-        return [stack for each in self.branches for stack in each.parameters()] if self.own is None else [*self.own]
+        if self.own is not None:
+            return [*self.own]
+        return with_adapters([stack for each in self.branches for stack in each.parameters()], self.lora)
 
     def flops(self, length: int, causal: bool) -> float:
         return sum(branch.sublayer.flops(length, causal) for branch in self.branches)
@@ -94,9 +99,10 @@ class LayerSpec:
 class EmbeddingSpec:
     words: Weight
     positions: Weight | None  # cut by columns, so that it joins the words' sum and its gradient needs none of its own
+    lora: LoraConfig | None = None
 
     def parameters(self) -> list[Stack]:
-        return [(weight,) for weight in (self.words, self.positions) if weight]
+        return with_adapters([(weight,) for weight in (self.words, self.positions) if weight], self.lora)
 
     def stored(self, load: Load) -> float:
         return load.dropout_mask
@@ -110,9 +116,10 @@ class HeadSpec:
     norm: NormSpec
     words: Weight  # the embedding's, if they are tied
     holds_table: bool = True  # false on a rank where the embedding does
+    lora: LoraConfig | None = None
 
     def parameters(self) -> list[Stack]:
-        return [*self.norm.parameters(), (self.words,) * self.holds_table]
+        return with_adapters([*self.norm.parameters(), (self.words,) * self.holds_table], self.lora)
 
     def chunk_tokens(self, limit: int, tp: int) -> int:
         """The tokens whose logits fit `limit`, by the largest share, so that all ranks choose alike."""
@@ -150,8 +157,9 @@ class PredictionSpec(LayerSpec):
 
     def parameters(self) -> list[Stack]:
         first, second, last = (norm.parameters() for norm in self.norms)
-        stock = [*first, *second, (self.join,), *super().parameters(), *last]
-        return [self.table, *(stock if self.own is None else self.own)]
+        table, *before = with_adapters([self.table, *first, *second, (self.join,)], self.lora)
+        stock = [*before, *super().parameters(), *with_adapters(last, self.lora)]
+        return [table, *(stock if self.own is None else self.own)]
 
     def flops(self, length: int, causal: bool) -> float:
         return super().flops(length, causal) + 6 * (math.prod(self.join.shape) + math.prod(self.head.words.shape))
@@ -235,11 +243,28 @@ def describe(model: ModelConfig, moe: MoEConfig, *, one_qkv_matmul: bool = True)
     return ModelSpec(EmbeddingSpec(words, positions), layers, head)
 
 
+@lru_cache(maxsize=8)
+def describe_adapted(model: ModelConfig, moe: MoEConfig, lora: LoraConfig, *, one_qkv_matmul: bool = True) -> ModelSpec:
+    """Returns the model frozen and with its adapters, if `lora` has a rank."""
+    spec = describe(model, moe, one_qkv_matmul=one_qkv_matmul)
+    if not lora.lora_rank:
+        return spec
+    check_targets(spec.weights.values(), lora)
+    layers = tuple(replace(layer, lora=lora) for layer in spec.layers)
+    return ModelSpec(replace(spec.embedding, lora=lora), layers, replace(spec.head, lora=lora))
+
+
 def spec_of(config: Config) -> ModelSpec:
-    return describe(config.model, config.moe, one_qkv_matmul=not config.compute.no_fused_qkv)
+    return describe_adapted(config.model, config.moe, config.lora, one_qkv_matmul=not config.compute.no_fused_qkv)
 
 
-def flops_per_token(model: ModelConfig, moe: MoEConfig, *, causal: bool) -> float:
-    """What the model needs, whatever is recomputed or padded. Megatron's log line is `causal`, and MFU is not."""
+def flops_per_token(model: ModelConfig, moe: MoEConfig, *, causal: bool, frozen: bool = False) -> float:
+    """What the model needs, whatever is recomputed or padded. Megatron's log line is `causal`, and MFU is not.
+
+    A `frozen` model computes no weight gradients. Its adapters are not counted.
+    """
+    if frozen:  # at length 1 nearly all the work is the matrices'
+        matrices = flops_per_token(replace(model, seq_length=1), moe, causal=True)
+        return flops_per_token(model, moe, causal=causal) - matrices / 3
     spec = describe(model, moe)
     return sum(layer.flops(model.seq_length, causal) for layer in spec.layers) + 6 * math.prod(spec.head.words.shape)

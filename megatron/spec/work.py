@@ -58,8 +58,9 @@ class Work:
     def multiply(self, rows: int, columns: int, tokens: float, *, fp8: bool, stacked: int = 1) -> None:
         """`rows` are those of `stacked` matrices, each of which meets `tokens` of its own."""
         load = self.load
-        self.matmuls += 6 * rows * columns * tokens / (FP8_SPEEDUP if fp8 else 1)
-        self.weights += 2 * rows * columns * load.slices * (load.element + load.gradient_element)
+        frozen = bool(load.config.lora.lora_rank)  # then there is no weight gradient, and adapters' FLOPs are few
+        self.matmuls += (4 if frozen else 6) * rows * columns * tokens / (FP8_SPEEDUP if fp8 else 1)
+        self.weights += 2 * rows * columns * load.slices * (load.element + (0 if frozen else load.gradient_element))
         self.operators += LINEAR_OPERATORS * load.slices
         if fp8:
             self.run(QUANTISE, (rows + columns * stacked) / 2 * tokens * load.element, times=2)

@@ -1,8 +1,9 @@
 """Converts a checkpoint of ours, Megatron's or Hugging Face's, one tensor at a time, on one CPU.
 
-    python tools/convert_checkpoint.py --load SRC --save DST --to hf|megatron|native
+    python tools/convert_checkpoint.py --load SRC --save DST --to hf|megatron|native|peft
     python tools/convert_checkpoint.py --average SRC SRC... --save DST [--to hf|megatron|native]
 
+Of a run with LoRA, --to peft writes the adapters. The other formats get them merged into the weights.
 Training needs no conversion: its --load reads all of these. The tokenizer is the checkpoint's, unless flags name one.
 """
 
@@ -20,6 +21,7 @@ from megatron.atomic import filling, is_vacant, tidy_on_termination, write_durab
 from megatron.checkpoint import Source, folder, hf, native, tokenizer_files
 from megatron.checkpoint.average import average
 from megatron.checkpoint.files import DTYPES
+from megatron.checkpoint.hf import peft
 from megatron.checkpoint.hf.config import config_from_flags
 from megatron.checkpoint.megatron_lm import export
 from megatron.checkpoint.opening import naming_last_good, open_existing
@@ -42,11 +44,14 @@ class ConvertFlags:
     )
     average: tuple[str, ...] = flag((), "In place of --load: take the mean of these checkpoints' weights, in fp32.")
     save: str = flag(help="A new or empty folder.")
-    to: Literal["hf", "megatron", "native"] | None = flag(None, "The format to write. Default with --average: native.")
+    to: Literal["hf", "megatron", "native", "peft"] | None = flag(
+        None, "The format to write. Default with --average: native."
+    )
     ckpt_step: int | None = flag(None, "Convert this iteration, not the newest.", least=0)
     dtype: Literal["fp32", "bf16", "fp16"] | None = flag(
-        None, "With --to hf or megatron: the weights' type. Default: as stored."
+        None, "With --to hf, megatron or peft: the weights' type. Default: as stored."
     )
+    lora_base: str | None = flag(None, "Where the adapters' base is, if not where they say.", never_empty=True)
     allow_recipe_change: bool = flag(False, "Take a checkpoint of a Recipe's own block for the stock model.")
     allow_tokenizer_change: bool = flag(False, "Write a tokenizer that may give other ids than training did.")
 
@@ -60,8 +65,10 @@ class ConvertFlags:
             found.append("--average needs two or more checkpoints, such as RUN/iter_0001000 RUN/iter_0002000.")
         if not self.average and not self.to:
             found.append("Missing --to.")
+        elif self.average and self.to == "peft":
+            found.append("--average merges adapters into the weights, so it leaves none for --to peft. Use --to hf.")
         elif self.dtype and self.to in (None, "native"):
-            found.append("--dtype is for --to hf or megatron: our format keeps every bit.")
+            found.append("--dtype is for --to hf, megatron or peft: our format keeps every bit.")
         return found
 
 
@@ -72,9 +79,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         taken = not is_vacant(target)
     if taken:
         raise UserError(f"--save {target} exists and is not an empty folder. Choose another; nothing is overwritten.")
-    inputs = [open_existing(name, flags.ckpt_step, "--average") for name in flags.average]
-    source = average(inputs) if inputs else open_existing(flags.load, flags.ckpt_step)
-    if flags.to in ("hf", "megatron") or flags.allow_recipe_change:
+    inputs = [open_existing(name, flags.ckpt_step, "--average", flags.lora_base).merged() for name in flags.average]
+    source = average(inputs) if inputs else open_existing(flags.load, flags.ckpt_step, base=flags.lora_base)
+    if flags.to != "peft":
+        source = source.merged()
+    elif source.own_block:
+        raise UserError(
+            f"{source.path} was trained with the block {source.own_block}, which PEFT lacks. Use --to native."
+        )
+    if flags.to in ("hf", "megatron") or (flags.allow_recipe_change and flags.to != "peft"):
         source = source.as_stock(flags.allow_recipe_change)
     if flags.to == "hf":
         config_from_flags(source.model, source.moe)  # refuses before any work is done
@@ -88,13 +101,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         explaining(f"Cannot write --save {target}"),
         reading,
         tidy_on_termination(),
-        filling(target.resolve(), last=(folder.TRACKER, hf.CONFIG)) as draft,
+        filling(target.resolve(), last=(folder.TRACKER, hf.CONFIG, peft.CONFIG)) as draft,
     ):
         source.check_shapes()
         if flags.to == "hf":
             dtype = WEIGHT_TYPES[flags.dtype]
             for warning in hf.export_hf(source, draft, dtype, tokenizer, built, flags.allow_tokenizer_change):
                 print(f"warning: {warning}", file=sys.stderr)
+        elif flags.to == "peft":
+            for warning in peft.write_peft(source, draft, WEIGHT_TYPES[flags.dtype]):
+                print(f"warning: {warning}", file=sys.stderr)
+            tokenizer_files.write(draft, tokenizer_files.collect(tokenizer))
         elif flags.to == "megatron":
             _to_megatron(source, draft, flags, tokenizer)
         else:

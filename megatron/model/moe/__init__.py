@@ -45,20 +45,21 @@ class MoE(SublayerModule):
         if self.folded:
             tokens, places = residual.own_tokens(tokens), residual.own_tokens(places)
         choices, weights, counts = yield from self.router(tokens, places, context)
+        seed = x.seed
         if mesh.ep.size == 1:
-            out = (yield from self.experts(tokens, choices, weights, counts, choices.numel()))(None)
-            shared = yield from self._shared(tokens)
+            out = (yield from self.experts(tokens, choices, weights, counts, choices.numel(), seed))(None)
+            shared = yield from self._shared(tokens, seed)
         else:
             dispatch, sent = self._dispatch(choices, counts, context)
             notes = torch.cat(
                 [weights, (choices + 1).to(weights.dtype)], 1
             )  # a row of padding, all zeros, chooses none
-            going = [dispatch.there(notes, mesh.ep_counts), dispatch.there(tokens, mesh.ep), self._shared(tokens)]
+            going = [dispatch.there(notes, mesh.ep_counts), dispatch.there(tokens, mesh.ep), self._shared(tokens, seed)]
             notes, out, shared = yield from together(going)
             weights, chosen = notes.chunk(2, 1)
             choices = chosen.long() - 1
             counts = self._arrived(dispatch, choices, sent, context)
-            work = self.experts(out, choices, weights, counts, dispatch.sizes.choices)
+            work = self.experts(out, choices, weights, counts, dispatch.sizes.choices, seed)
             del out
             sums, chunks = (yield from work), self.chunks(context, usual=1)
             step = (
@@ -116,11 +117,11 @@ class MoE(SublayerModule):
         """Returns the most tokens of this slice that any rank routes."""
         return len(share(max(context.token_counts), self._parts.mesh.tp.size if self.folded else 1, 0))
 
-    def _shared(self, tokens: Tensor) -> Step[Tensor]:
+    def _shared(self, tokens: Tensor, seed: Tensor | None) -> Step[Tensor]:
         """A step that never yields, so that it can run under the tokens' all-to-all. Without one, an empty result."""
         yield from ()
         if self.shared is None:
             return tokens.new_empty(0)
         matmuls = self._parts.kernels.matmuls
-        out = self.shared.down.matmul(self.shared.widen(Operand(tokens), matmuls), matmuls)
+        out = self.shared.down.matmul(self.shared.widen(Operand(tokens, seed=seed), matmuls), matmuls)
         return out if self.shared_gate is None else out * F.linear(tokens, self.shared_gate.weight).sigmoid()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from domino import Step
 from domino.fp8 import Fp8Matmuls
-from domino.linear import Affine, Operand, linears
+from domino.linear import Operand, linears
 from domino.slices import share
 from megatron.fused.expert_reference import Order, moved
 from megatron.fused.grouped_linear import Grouped, GroupedFp8
@@ -30,7 +30,9 @@ class Experts(MLP):
         super().__init__(parts, spec)
         self.own = share(spec.experts or 0, parts.mesh.position.ep, parts.mesh.position.ep_rank)
 
-    def forward(self, x: Tensor, choices: Tensor, weights: Tensor, counts: Tensor, most: int) -> Step[Sums]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, x: Tensor, choices: Tensor, weights: Tensor, counts: Tensor, most: int, seed: Tensor | None = None
+    ) -> Step[Sums]:
         """The weighted sum of each token's outputs from these experts. They have `counts` choices, `most` in all."""
         parts, kernels, each = self._parts, self._parts.kernels.experts, self._parts.kernels.matmuls
         multiple = FP8_ROWS if isinstance(each, Fp8Matmuls) else 1
@@ -43,15 +45,15 @@ class Experts(MLP):
         factors = moved(weights.reshape(-1, 1), (one_by_one, kernels.gather, kernels.combine))
         x = moved(x, (order, kernels.gather, kernels.combine))
 
-        (x,) = linears(Operand(x), [self.up.affine], parts.mesh.link, matmuls)
-        hidden = self._activated(x, factors)
+        (x,) = linears(Operand(x, seed=seed), [self.up.affine], parts.mesh.link, matmuls)
+        hidden = self._activated(x, factors)._replace(seed=seed)
         del x
         if parts.overlap.pauses_between_matmuls:
             yield
 
         def sums(outputs: slice | None) -> Tensor:
             used = matmuls if outputs is None else Grouped(order.ends, kernels, outputs)
-            (x,) = linears(hidden, [Affine(self.down.weight)], parts.mesh.link, used)
+            (x,) = linears(hidden, [self.down.affine._replace(bias=None)], parts.mesh.link, used)
             x = moved(x, (order, kernels.combine, kernels.gather))
             if (bias := self.down.affine.bias) is None:
                 return x

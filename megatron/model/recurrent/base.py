@@ -32,7 +32,7 @@ class Recurrent(SublayerModule):
         super().__init__(parts, spec, closing_chunks)
         mesh, self._name, self._kernels = parts.mesh, spec.name, parts.kernels.recurrent
         projections = [Parameters(each, mesh, parts.dtype) for each in spec.projections()]
-        self.projections, self._affines = nn.ModuleList(projections), [each.affine for each in projections]
+        self.projections, self._projections = nn.ModuleList(projections), projections
         self.filters = Parameters(spec.filters(), mesh, parts.dtype)
         self.out = RowLinear(spec.output(), mesh, parts.dtype)
 
@@ -53,7 +53,7 @@ class Recurrent(SublayerModule):
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
         parts = self._parts
-        *inputs, gate = linears(x, self._affines, parts.mesh.link, parts.kernels.matmuls)
+        *inputs, gate = linears(x, [each.affine for each in self._projections], parts.mesh.link, parts.kernels.matmuls)
         del x
         if self._exchange is None:
             if self._pauses:
@@ -67,7 +67,8 @@ class Recurrent(SublayerModule):
         del inputs
         out = yield from self.gate(out, gate)
         del gate
-        return (yield from self.out(Operand(out), parts.kernels.matmuls, context.residual, self.chunks(context)))
+        mixed = Operand(out, seed=context.adapter_seed)
+        return (yield from self.out(mixed, parts.kernels.matmuls, context.residual, self.chunks(context)))
 
     def mix(self, inputs: Sequence[Tensor], earlier: Any, since: Tensor | None) -> tuple[Tensor, Any]:
         """Takes this rank's heads' inputs, each [rows, length, channels], and what the slice before has left, or None.
