@@ -33,11 +33,11 @@ MOST_SHOWN = 3
 PATHS = {
     *("data_path", "train_data_path", "valid_data_path", "test_data_path"),
     *("data_args_path", "per_split_data_args_path", "vocab_file", "merge_file", "tokenizer_model"),
-    *("load", "save", "pretrained_checkpoint", "lora_base"),
+    *("chat_template", "load", "save", "pretrained_checkpoint", "lora_base"),
 }
 # These concern one rank, and scripts work them out on each node, from its name or its clock.
 LOCAL = {
-    *("data_cache_path", "metrics_file", "tensorboard_dir", "overlap_trace", "flight_recorder_dump_path"),
+    *("workers", "data_cache_path", "metrics_file", "tensorboard_dir", "overlap_trace", "flight_recorder_dump_path"),
     *("wandb_project", "wandb_exp_name", "wandb_entity", "wandb_save_dir"),
     *("profile", "profile_ranks", "use_pytorch_profiler", "exit_duration_in_mins", "nccl_communicator_config_path"),
 }
