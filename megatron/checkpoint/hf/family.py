@@ -37,7 +37,11 @@ class Family:
     tokenizer_class: str | None = None  # what `AutoTokenizer` builds for this family, whatever the folder names
     flags: Settings = field(default_factory=dict)  # of every model in the family
     transposed: str = "(?!)"  # a pattern for their matrices that are [in, out]
-    stacked: str = "(?!)"  # and for their tensors with a leading dim of experts, in which our parts' rows alternate
+    stacked: str = "(?!)"  # for their tensors with a leading dim of experts
+    alternating: str = "(?!)"  # for those in which the rows of our parts alternate
+    one_row: str = "(?!)"  # for their matrices of one row, which are vectors here
+    # Patterns for their tensors that are this many groups of rows, each with its share of every one of our parts.
+    grouped: dict[str, Callable[[ModelConfig], int]] = field(default_factory=dict)
     optional: dict[str, str] = field(default_factory=dict)  # keys that count only if a tensor's name ends like this
     folded: tuple[str, ...] = ("apply_layernorm_1p",)  # flags that an export works into the tensors
 

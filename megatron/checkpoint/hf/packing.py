@@ -19,12 +19,14 @@ from megatron.spec.weights import Weight
 
 @dataclass(frozen=True)
 class Packed:
-    """One of their tensors. It joins its parts' rows, or has an entry for each expert, in which they alternate."""
+    """One of their tensors. It joins its parts' rows, or has an entry for each expert, which joins that expert's."""
 
     name: str
     parts: Sequence[Weight]  # expert by expert
     transposed: bool
     experts: int | None
+    alternating: bool = False  # the parts take turns, row by row
+    groups: int = 1  # each part is cut into this many blocks of rows, which take turns
 
     @property
     def shape(self) -> Shape:
@@ -36,19 +38,30 @@ class Packed:
         entries = [each.transposed() for each in entries] if self.transposed else entries
         if (count := len(self.parts) // len(entries)) == 1:
             return entries
-        if self.experts:
+        if self.alternating:
             return [_every(each, count, first) for each in entries for first in range(count)]
-        sizes = [part.shape[0] for part in self.parts]
-        return [entries[0].rows(end - size, size) for size, end in zip(sizes, accumulate(sizes))]
+        sizes = [part.shape[0] // self.groups for part in self.parts[:count]]
+        return [
+            join([entry.rows(group * sum(sizes) + end - size, size) for group in range(self.groups)])
+            for entry in entries
+            for size, end in zip(sizes, accumulate(sizes))
+        ]
 
     def pack(self, parts: Sequence[Stored]) -> Tensor:
         if not self.experts:
-            return (join(parts).transposed() if self.transposed else join(parts)).read()
+            return self._entry(parts)
         whole, count = torch.empty(self.shape, dtype=parts[0].dtype), len(parts) // self.experts
-        for index, part in enumerate(parts):
-            entry = whole[index // count]
-            (entry.t() if self.transposed else entry)[index % count :: count] = part.read()
+        for expert in range(self.experts):
+            whole[expert] = self._entry(parts[expert * count : (expert + 1) * count])
         return whole
+
+    def _entry(self, parts: Sequence[Stored]) -> Tensor:
+        if self.alternating:
+            rows = torch.stack([part.read() for part in parts], 1).flatten(0, 1)
+            return rows.t() if self.transposed else rows
+        sizes = [part.shape[0] // self.groups for part in parts]
+        joined = join([part.rows(i * size, size) for i in range(self.groups) for part, size in zip(parts, sizes)])
+        return (joined.transposed() if self.transposed else joined).read()
 
 
 def packing(family: Family, model: ModelConfig, moe: MoEConfig) -> list[Packed]:
@@ -61,15 +74,19 @@ def packing(family: Family, model: ModelConfig, moe: MoEConfig) -> list[Packed]:
             (rule.fullmatch(text), to + end) for rule, to in rules for text, end in ((name, ""), (stem, dot + leaf))
         )
         parts[next(match.expand(to) for match, to in found if match)].append(weight)
-    return [
-        Packed(
+
+    def packed(name: str, weights: list[Weight]) -> Packed:
+        entries = moe.num_experts if re.fullmatch(family.stacked, name) else None
+        return Packed(
             name,
             weights,
             transposed=bool(re.fullmatch(family.transposed, name)),
-            experts=moe.num_experts if re.fullmatch(family.stacked, name) else None,
+            experts=1 if re.fullmatch(family.one_row, name) else entries,
+            alternating=bool(re.fullmatch(family.alternating, name)),
+            groups=next((count(model) for pattern, count in family.grouped.items() if re.fullmatch(pattern, name)), 1),
         )
-        for name, weights in parts.items()
-    ]
+
+    return [packed(name, weights) for name, weights in parts.items()]
 
 
 def _every(stored: Stored, step: int, first: int) -> Stored:

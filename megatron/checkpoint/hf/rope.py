@@ -110,6 +110,17 @@ def write(model: ModelConfig, _: MoEConfig) -> Settings:
     return {"rope_theta": float(model.rotary_base)} | ({"rope_scaling": scaled} if (scaled := scaling(model)) else {})
 
 
+def read_partial(config: Settings) -> Settings:
+    """For families whose RoPE may rotate only the first entries of each head."""
+    rope = settings(config)
+    share = rope.pop("partial_rotary_factor", None) or 1.0
+    return as_flags(rope, config) | {"rotary_percent": share}
+
+
+def write_partial(model: ModelConfig, moe: MoEConfig) -> Settings:
+    return write(model, moe) | {"partial_rotary_factor": float(model.rotary_percent)}
+
+
 def read_by_layer(config: Settings, window_base: float) -> Settings:
     """For families whose windowed layers have a RoPE of their own. The older keys describe the other layers'."""
     nested = config.get("rope_parameters") or {}

@@ -35,6 +35,7 @@ GPT_OSS = DECODER.variant(
         EXPERT + r"down\.bias": EXPERTS + "down_proj_bias",
     },
     stacked=r".*\.experts\..*",
+    alternating=r".*\.experts\..*",
     transposed=r".*\.experts\..*",
     keys={
         "num_local_experts": "num_experts",
