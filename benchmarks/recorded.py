@@ -2,7 +2,7 @@
 
     python benchmarks/recorded.py
 
-Ours are the H100 runs of docs/performance.md. The planner's constants were fitted to the first table's alone.
+Ours are the H100 timings of docs/prediction.md. The planner's constants were fitted to those of `fitted` alone.
 """
 
 import statistics
