@@ -14,8 +14,9 @@ MODELS = {
     "DeltaNet": f"{DELTA_NET} --layer-mixers GG --linear-allow-neg-eigval --norm-placement post --recurrent-pre-norm",
     "Mamba, one group": f"{MAMBA} --hybrid-layer-pattern M-M --num-layers 3 --mamba-conv-kernel-dim 3",
     "Mamba, groups": f"{MAMBA} --mamba-num-heads 6 --mamba-num-groups 2 --layer-mixers *M --gated-norm-epsilon 0.01",
+    "convolution": "--layer-mixers CC --hidden-size 25",
 }
-ALL = f"{LLAMA} {DELTA_NET} {MAMBA} --layer-mixers GM"
+ALL = f"{LLAMA} {DELTA_NET} {MAMBA} --num-layers 3 --layer-mixers GMC"
 LAYOUTS = [
     (2, f"{TP} 2 {DOCUMENTS}"),
     (2, f"{CP} 2 --zero-stage 3 {DOCUMENTS}"),
@@ -39,7 +40,7 @@ def test_each_matches_one_process(pool, world, layout, model, split):
         pytest.param(1, f"{LONG} {DOCUMENTS} {SPLITS['seq2']}", id="documents in several chunks"),
         pytest.param(1, f"--seq-length 4 {SPLITS['seq3']} {DOCUMENTS}", id="slices shorter than the history"),
         pytest.param(2, f"{CP} 2 --mamba-num-heads 1 {SPLITS['seq2']}", id="a rank without heads"),
-        pytest.param(2, f"{TP} 2 --optimizer muon --mtp-num-layers 1 {LATENT} --layer-mixers +G", id="Muon"),
+        pytest.param(2, f"{TP} 2 --optimizer muon --mtp-num-layers 1 {LATENT} --layer-mixers +GC", id="Muon"),
     ],
 )
 def test_edges(pool, world, flags):

@@ -11,7 +11,7 @@ from megatron.config.model.latent import LatentFlags
 from megatron.config.model.patterns import MOST_LAYERS, parse_layer_pattern
 
 # The kinds of sublayer, by their symbols in a pattern.
-RECURRENT = {"G": "delta_net", "M": "mamba"}
+RECURRENT = {"G": "delta_net", "M": "mamba", "C": "short_conv"}
 MIXERS = {**RECURRENT, "*": "attention", "+": "latent"}
 KINDS = {**MIXERS, "-": "mlp", "E": "experts"}
 MOST_HEADS = 2**14
@@ -25,6 +25,7 @@ DELTA_NET = replace(TENSORS, when=lambda m: "G" in m.symbols)
 DELTA_NET_RATE = replace(DELTA_NET, on="logits")
 MAMBA = replace(TENSORS, when=lambda m: "M" in m.symbols)
 MAMBA_HEADS = replace(MAMBA, meaning=lambda m: m.mamba_heads)
+SHORT_CONV = replace(TENSORS, when=lambda m: "C" in m.symbols)
 GATED_NORM = replace(
     LOGITS,
     meaning=lambda m: tuple(m.gated_epsilon(symbol) for symbol in "GM" if symbol in m.symbols),
@@ -92,7 +93,8 @@ class HybridFlags(LatentFlags):
     )
     layer_mixers: str | None = flag(
         None,
-        "What stands before each layer's MLP: * attention, + latent attention, G Gated DeltaNet, M Mamba-2.",
+        "What stands before each layer's MLP: * attention, + latent attention, G Gated DeltaNet, M Mamba-2, "
+        "C a short convolution.",
         LAYERS,
         parse=parse_mixers,
         never_empty=True,
@@ -122,6 +124,7 @@ class HybridFlags(LatentFlags):
     mamba_state_dim: int = flag(128, "Numbers of state for each of its channels.", MAMBA, least=1, most=WIDEST)
     mamba_num_groups: int = flag(8, "Groups of heads that share B, C and a norm.", MAMBA, least=1, most=MOST_HEADS)
     mamba_conv_kernel_dim: int = flag(4, "Tokens that Mamba's convolution reads.", MAMBA, least=2, most=MOST_TAPS)
+    short_conv_kernel_dim: int = flag(3, "Tokens that a short convolution reads.", SHORT_CONV, least=2, most=MOST_TAPS)
 
     @cached_property
     def mixers(self) -> str | None:
@@ -196,6 +199,7 @@ class HybridFlags(LatentFlags):
             (not self.experimental_attention_variant, "no --experimental-attention-variant", ["linear_attention_freq"]),
             ("G" not in self.symbols, "no Gated DeltaNet", delta_net),
             ("M" not in self.symbols, "no Mamba", named("mamba_")),
+            ("C" not in self.symbols, "no short convolution", named("short_conv_")),
             (not self.symbols & {"G", "M"}, "no Gated DeltaNet or Mamba", ["gated_norm_epsilon"]),
             (not PRE_NORM.when(self), "it changes no layer", ["recurrent_pre_norm"]),
             (not PREDICTION_LAYERS.when(self), "no pattern with predictions", ["mtp_hybrid_override_pattern"]),

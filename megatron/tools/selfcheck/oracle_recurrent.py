@@ -89,8 +89,20 @@ def _mamba(model: ModelConfig, weights: Weights, x: Tensor) -> Tensor:
     return (weights["norm.weight"] * y.flatten(1)) @ weights["out.weight"].T
 
 
+def _short_conv_shapes(model: ModelConfig) -> Shapes:
+    hidden = model.hidden_size
+    matrices: Shapes = {f"{stem}.weight": (hidden, hidden) for stem in ("b", "c", "x", "out")}
+    return matrices | {"conv_x.weight": (hidden, 1, model.short_conv_kernel_dim)}
+
+
+def _short_conv(model: ModelConfig, weights: Weights, x: Tensor) -> Tensor:
+    b, c, u = (x @ weights[f"{stem}.weight"].T for stem in "bcx")
+    return (c * _convolved(weights, "x", b * u)) @ weights["out.weight"].T
+
+
 # By their symbols in a pattern.
 MIXERS = {
     "G": Mixer("delta_net", _delta_net_shapes, _delta_net),
     "M": Mixer("mamba", _mamba_shapes, _mamba),
+    "C": Mixer("short_conv", _short_conv_shapes, _short_conv),
 }
