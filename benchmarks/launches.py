@@ -32,6 +32,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from benchmarks.gpu_parts import jobs
 from megatron.config import Config, parse
 from megatron.config.layout import Layout
 from megatron.engine.step import Engine
@@ -51,6 +52,7 @@ from megatron.tools.selfcheck.compare import RATES, random_batches
 LLAMA = """--bf16 --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
     --untie-embeddings-and-output-weights --group-query-attention --hidden-dropout 0 --attention-dropout 0
     --use-distributed-optimizer --micro-batch-size 1"""
+SHORT_JOB = "--tensor-model-parallel-size 2 --input-split-dim seq --hidden-dropout 0 --attention-dropout 0"
 # Each has its number of GPUs and its flags.
 JOBS = {
     "domino_gpt3_13b": (
@@ -71,6 +73,9 @@ JOBS = {
         --moe-ffn-hidden-size 768 --moe-aux-loss-coeff 0.001 --seq-length 4096 --max-position-embeddings 4096
         --padded-vocab-size 151936 --global-batch-size 512 --expert-model-parallel-size 8""",
     ),
+    "delta_net": (2, f"{jobs.DELTA_NET_SHORT} {SHORT_JOB}"),
+    "mamba": (2, f"{jobs.MAMBA_SHORT} {SHORT_JOB}"),
+    "short_conv": (2, f"{jobs.SHORT_CONV_SHORT} {SHORT_JOB}"),
 }
 COMMON = "--train-iters 100 --lr 1e-4 --eval-iters 1"
 MODES = {"eager": "--cuda-graphs off", "graphs": ""}

@@ -39,7 +39,18 @@ GPT_OSS_SHORT = """--bf16 --normalization RMSNorm --num-layers 8 --hidden-size 2
 DEEPSEEK_SHORT = f"""{LLAMA} --num-layers 8 --hidden-size 7168 --num-attention-heads 128 --ffn-hidden-size 18432
     --multi-latent-attention --q-lora-rank 1536 --kv-lora-rank 512 --qk-layernorm --mtp-num-layers 1
     --padded-vocab-size 32000 --seq-length 4096 --micro-batch-size 2"""
+# Qwen3.5-9B, Nemotron-H-8B and LFM2-2.6B, with fewer layers and a smaller vocabulary.
+DELTA_NET_SHORT = f"""{LLAMA} --num-layers 8 --hidden-size 4096 --ffn-hidden-size 12288 --num-attention-heads 16
+    --kv-channels 256 --group-query-attention --num-query-groups 4 --qk-layernorm --attention-output-gate
+    --rotary-percent 0.25 --experimental-attention-variant gdn --linear-attention-freq 4 --padded-vocab-size 32000
+    --seq-length 8192 --micro-batch-size 1"""
+MAMBA_SHORT = f"""{LLAMA.replace("--swiglu", "--squared-relu")} --hybrid-layer-pattern M-M-M-M*-M- --hidden-size 4096
+    --ffn-hidden-size 21504 --num-attention-heads 32 --group-query-attention --num-query-groups 8
+    --position-embedding-type none --padded-vocab-size 32000 --seq-length 8192 --micro-batch-size 1"""
+SHORT_CONV_SHORT = f"""{LLAMA} --num-layers 8 --layer-mixers CC*CC*CC --hidden-size 2048 --ffn-hidden-size 10752
+    --num-attention-heads 32 --group-query-attention --num-query-groups 8 --qk-layernorm --padded-vocab-size 32000
+    --seq-length 8192 --micro-batch-size 1"""
 SMALL_LATENTS = "--q-lora-rank 32 --kv-lora-rank 16 --qk-head-dim 16 --qk-pos-emb-head-dim 16 --v-head-dim 16"
 QWEN_MOE_EP = f"{QWEN_MOE_SHORT} {TP} 1 --expert-model-parallel-size 8 --moe-router-force-load-balancing"
 SHRUNK = f"""--hidden-size 64 --kv-channels 2 --ffn-hidden-size 32 --seq-length 8 --padded-vocab-size 128
-    {SMALL_LATENTS}"""
+    {SMALL_LATENTS} --linear-key-head-dim 2 --linear-value-head-dim 2 --mamba-head-dim 8 --mamba-state-dim 2"""
