@@ -160,7 +160,7 @@ def dtensor_like(dtensor: Any, local: Tensor) -> Tensor:
 
     `from_local` would add an autograd node, and would move `local` to the mesh's device.
     """
-    kind = type(dtensor)
+    kind: Any = type(dtensor)
     return kind.__new__(kind, local, dtensor._spec, requires_grad=False)  # `__init__` only serves torch.export
 
 

@@ -119,6 +119,7 @@ class Binding:
         Autograd runs the node when it is back at this point of the forward pass, and holds its gradients until then.
         """
         layout, stand_ins = self.layout, self._stand_ins
+        found: list[tuple[nn.Module, str, Any, Cut | None]]
         found = [(module, key, module._parameters[key], layout.cut_at.get((module, key))) for module, key in places]
         trained: dict[Tensor, bool] = dict.fromkeys(inputs, True)  # and whether their gradients are summed
         uneven: dict[Tensor, tuple[int, Cut]] = {}

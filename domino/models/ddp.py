@@ -74,7 +74,7 @@ def accept_parallel_models() -> None:
             return original(self, module, *args, **kwargs)
         given = signature(original).bind(self, module, *args, **kwargs).arguments
         mesh = given.pop("device_mesh", None)
-        process_group = given.get("process_group") or (mesh.get_group() if mesh else dist.group.WORLD)
+        process_group: Any = given.get("process_group") or (mesh.get_group() if mesh else dist.group.WORLD)
         ranks = set(dist.get_process_group_ranks(process_group))
         if any(len(ranks.intersection(layout.group.ranks)) > 1 for layout in layouts):
             raise ValueError(

@@ -35,7 +35,7 @@ class _Replaced(nn.Parameter):
     def grad(self) -> Any:  # type: ignore[override]
         raise ValueError(
             f"{self.former_name} has been replaced by a DTensor. Make the optimizer, and any list of parameters, "
-            "after parallelize, and after the model's first call with an adapter that add_adapter has added"
+            "after parallelize"
         )
 
 
@@ -145,7 +145,11 @@ def adopt_new_adapters() -> None:
     """Cuts each adapter as PEFT puts it into a parallel model, so that FSDP, optimizers and checkpoints find it cut."""
 
     def on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-        if module is not None and (cut := lora.cut_under(module)):
+        if module is None:
+            return
+        if cut := lora.cut_under(module):
             cut.layout.adopt(module)
+        elif name == "base_layer" and isinstance(forward := vars(module).get("forward"), Cut):
+            lora.watch_additions(parent, forward)
 
     nn.modules.module.register_module_module_registration_hook(on_registration)

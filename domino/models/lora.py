@@ -66,6 +66,24 @@ def follow(adapter: nn.Module, cut: Cut) -> None:
         return cut(x, forward)
 
     adapter.forward = adapted
+    watch_additions(adapter, cut)
+
+
+def watch_additions(adapter: Any, cut: Cut) -> None:
+    """Refuses factors that PEFT would compute from the layer's weight, and has others cut as soon as they are made."""
+
+    def update_layer(*args: Any, **kwargs: Any) -> None:
+        config = kwargs.get("config")
+        start = getattr(config, "init_lora_weights", True)
+        if getattr(config, "use_dora", False):
+            raise ValueError(f"{cut.name} is cut, and cannot take an adapter with use_dora: leave that out")
+        if start not in (True, False, "gaussian"):
+            raise ValueError(f"init_lora_weights={start!r} may read {cut.name}, which is cut: call parallelize last")
+        type(adapter).update_layer(adapter, *args, **kwargs)
+        if "forward" in vars(adapter):  # the first factors are cut when the adapter takes the layer's place
+            cut.layout.adopt(adapter)
+
+    adapter.update_layer = update_layer
 
 
 def expect_adapters(cut: Cut) -> None:

@@ -30,7 +30,8 @@ def named_cuts(model: nn.Module, group: Group, column: Sequence[str], row: Seque
             raise ValueError(f"{name} is a {type(module).__name__}, which mixes positions: slice along 'batch'")
     for style, patterns in ((Column, column), (Row, row)):
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            found = {name: base_layer(module) for name, module in model.named_modules() if fnmatchcase(name, pattern)}
+            found: dict[str, Any]
+            found = {name: base_layer(each) for name, each in model.named_modules() if fnmatchcase(name, pattern)}
             if not found:
                 raise ValueError(f"{pattern!r} matches no name in the model's named_modules()")
             for name, module in found.items():

@@ -137,16 +137,21 @@ def refuse():
         model.model.layers[1] = model.model.layers[0]
         model(tokens())
 
+    def head_alone():
+        fully_shard((model := parallel()).lm_head, mesh=mesh["dp"])
+        model.model(tokens())
+
     calls = {
+        "the head was given to fully_shard": head_alone,
         "would average different parts": lambda: DistributedDataParallel(parallel()),
         r'as in mesh\["tp"\]': lambda: domino.parallelize(build(), mesh),
         "call fully_shard afterwards": lambda: domino.parallelize(shard_layers(build(), mesh), mesh["tp"]),
         "added after fully_shard": lambda: with_lora(shard_layers(parallel(), mesh)),
-        "has not gathered model.norm": lambda: fully_shard(parallel(), mesh=mesh["dp"]).model(tokens()),
+        "has not gathered model.": lambda: fully_shard(parallel(), mesh=mesh["dp"]).model(tokens()),
         "layers.1.self_attn.q_proj was added or replaced": twice,
     }
     for words, call in calls.items():
-        with pytest.raises(ValueError, match=words.replace("model.norm", ".*")):
+        with pytest.raises(ValueError, match=words):
             call()
     assert DistributedDataParallel(torch.nn.Linear(2, 2)).process_group is dist.group.WORLD
 

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import domino
@@ -117,6 +118,7 @@ def save(folder):
         torch.manual_seed(1)
         each.add_adapter("second", LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False))
         each.set_adapter("second")
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
     assert_close(model(tokens()).logits, whole(tokens()).logits)
     assert_close(model.merge_and_unload()(tokens()).logits, whole(tokens()).logits)
 
@@ -134,6 +136,8 @@ def refuse():
     prompts = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     calls = {
         "use_dora": lambda: parallel(with_lora(build(), use_dora=True)),
+        "with use_dora": lambda: with_lora(parallel(build()), use_dora=True),
+        "'pissa' may read": lambda: with_lora(parallel(build()), init_lora_weights="pissa"),
         "lora_bias": lambda: with_lora(parallel(build()), lora_bias=True),
         "adapter from peft.tuners.ia3": lambda: get_peft_model(parallel(build()), IA3Config()),
         "embedding must be added before": lambda: with_lora(parallel(build()), target_modules=["embed_tokens"]),

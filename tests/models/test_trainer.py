@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 import domino
 from tests.models.compare import assert_close, grid, shard_layers
 from tests.models.tiny import SIZES, build, with_lora
+from tests.ranks import run_ranks
 
 slow = pytest.mark.slow
 TEMPLATE = (
@@ -141,6 +142,14 @@ def test_a_trainer_logs_saves_and_resumes_as_in_one_process(on_ranks, tmp_path, 
         folder = tmp_path / f"resumed on {ranks}"
         found, *_ = on_ranks(train, folder, options, tmp_path / "cut" / "checkpoint-2", world=ranks)
         assert_same_run(found, wanted, folder, tmp_path / "one")
+
+
+@slow
+def test_a_trainer_adds_autocast(tmp_path):
+    options = SFT | {"bf16": True, "lora": True, "dim": "seq", "max_steps": 2}
+    wanted, found = (run_ranks(world, train, tmp_path / str(world), options)[0][0] for world in (1, 2))
+    assert found["loss 2"] == pytest.approx(wanted["loss 2"], rel=2e-2)  # bf16 keeps 8 bits
+    assert found["grad_norm 2"] == pytest.approx(wanted["grad_norm 2"], rel=5e-2)
 
 
 def refuse(folder):

@@ -16,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from domino.group import Group
 from domino.models.agreement import draw_seed, exchange, require_every_rank
 from domino.models.binding import Setting
+from domino.models.fsdp import is_unit
 from domino.models.hf import batch, sequence
 from domino.models.hf.batch import IGNORED, KNOWN, PER_TOKEN
 from domino.models.hf.loss import cross_entropy, gather
@@ -50,6 +51,8 @@ class Backbone(Sliced):
         for name in REFUSED:
             if given.get(name, getattr(self._config, name, None)):
                 raise ValueError(f"a parallel model does not take {name}")
+        if self.model is not self.layout.model and torch.is_grad_enabled():
+            self._require_gathered_head()
         host = self.begin(given, batch.to_read(given))
         if not self._verified:
             self._verify()
@@ -59,6 +62,15 @@ class Backbone(Sliced):
             return self._unsliced(given)
         output = self._sliced(given, host)
         return output if given.get("return_dict", self.model.config.return_dict) else output.to_tuple()
+
+    def _require_gathered_head(self) -> None:
+        """The caller will read the head's weight without calling the head, which would pass FSDP's hooks by."""
+        whole: Any = self.layout.model
+        if is_unit(head := whole.get_output_embeddings()) and head.weight.requires_grad:
+            raise ValueError(
+                "the head was given to fully_shard, which averages its gradient only if it is called, and TRL does not "
+                "call it: leave the head to the fully_shard of the whole model"
+            )
 
     def _attention(self, implementation: str) -> list[Setting]:
         """Returns the setting under which the text model uses this attention."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -70,7 +70,7 @@ def parallel_trainer(trainer: type[T]) -> type[T]:
 
     if not (isinstance(trainer, type) and issubclass(trainer, Trainer)):
         raise ValueError("pass the trainer's class, as in domino.parallel_trainer(SFTTrainer)(model, ...)")
-    return _mixed(_ParallelTrainer, trainer)
+    return _mixed(_ParallelTrainer, cast(Any, trainer))
 
 
 @cache
@@ -86,7 +86,6 @@ class _ParallelTrainer(_Base):
         if not isinstance(model, nn.Module):
             raise ValueError("pass the trainer a model that parallelize has cut, and no name or model_init")
         self._layout = layout_of(model)
-        self._layout.adopt(self._layout.model)
         with _aided(self._layout.model):
             super().__init__(model, *args, **kwargs)
         if is_unit(self.model) and self.model is not self._layout.model:  # PEFT's generate passes its hooks by
@@ -102,7 +101,7 @@ class _ParallelTrainer(_Base):
         super().create_accelerator_and_postprocess()
         if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.accelerator.parallelism_config:
             raise ValueError("accelerate is configured to shard the model, which is cut already: start with torchrun")
-        self.accelerator.__class__ = _mixed(_ReplicaAccelerator, type(self.accelerator))
+        self.accelerator.__class__ = _mixed(_ReplicaAccelerator, cast(Any, type(self.accelerator)))
         self.accelerator.find_replicas(self._layout.group)
         self.accelerator.dataloader_config.dispatch_batches = False
         self.gather_function = self.accelerator.gather_for_metrics
