@@ -34,6 +34,8 @@ def check_flags(section: type, flags: Mapping[str, Any], bounded: bool) -> None:
 
 
 def _fits(flag: Flag, value: Any, bounded: bool) -> bool:
+    if flag.parse and flag.type is str:
+        return isinstance(value, str) and flag.parse(value) == value
     if flag.parse or get_origin(flag.type) is tuple:
         items = value if isinstance(value, tuple) else (value,)
         if str in flag.items:

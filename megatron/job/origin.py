@@ -22,6 +22,7 @@ from megatron.config.effects import affecting, meanings
 from megatron.config.flag import option
 from megatron.config.foreign import PLAIN_ROPE
 from megatron.config.model import ACTIVATIONS, ModelConfig
+from megatron.config.model.hybrid import LAYER_CHOICES
 from megatron.config.moe import MoEConfig
 from megatron.config.run import RunConfig
 from megatron.data.plan import Plan
@@ -176,6 +177,8 @@ def _adopted(config: Config, source: Source) -> Config:
     decided = set(config.given)  # a flag that is given also rules out its alternatives
     if config.given.intersection(ACTIVATIONS):
         decided.update(ACTIVATIONS)
+    if config.given.intersection(LAYER_CHOICES):
+        decided.update(LAYER_CHOICES)
     if config.model.position_embedding_type in ("yarn", "longrope"):
         decided.update(PLAIN_ROPE)
     return config.replace(**{name: value for name, value in values.items() if name not in decided})

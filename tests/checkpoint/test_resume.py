@@ -5,6 +5,7 @@ import torch
 
 from megatron.checkpoint import open_checkpoint
 from megatron.errors import UserError
+from megatron.tools.selfcheck.compare import DELTA_NET, MAMBA
 from tests.checkpoint.runs import (
     GPT,
     LLAMA_STYLE,
@@ -39,6 +40,21 @@ def test_resuming_is_bit_identical_with_dropout(on_ranks, tmp_path, extra):
     if extra == FP16:
         scales = {open_checkpoint(str(tmp_path / "whole"), n).counters["loss_scale"]["scale"] for n in (2, 4, 6, 8)}
         assert 0 < whole["steps"] < 8 and len(scales) > 1, "steps must have overflowed, and the scale moved"
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        ("--hybrid-layer-pattern MG-C --num-layers 4",) * 2,
+        ("--layer-mixers G*", "--experimental-attention-variant gdn --linear-attention-freq 2"),
+    ],
+)
+def test_a_hybrid_model_resumes_in_another_layout_and_spelling(on_ranks, tmp_path, first, later):
+    flags = GPT, NO_DROPOUT, DELTA_NET, MAMBA, "--fp64 --global-batch-size 4 --train-iters 2"
+    on_ranks(2, train, *flags, first, TP2, *keeping(tmp_path / "whole"))
+    on_ranks(2, train, *flags, first, TP2, *keeping(tmp_path / "broken"), "--exit-interval 1")
+    on_ranks(2, train, *flags, later, "--zero-stage 3", *keeping(tmp_path / "broken"))
+    assert_same(tensors(tmp_path / "broken"), tensors(tmp_path / "whole"), 1e-9)
 
 
 # Each layout takes one step from the checkpoint of the one before it.

@@ -14,6 +14,7 @@ from megatron.config.model.patterns import MOST_LAYERS, parse_layer_pattern
 RECURRENT = {"G": "delta_net", "M": "mamba", "C": "short_conv"}
 MIXERS = {**RECURRENT, "*": "attention", "+": "latent"}
 KINDS = {**MIXERS, "-": "mlp", "E": "experts"}
+LAYER_CHOICES = ("hybrid_layer_pattern", "layer_mixers", "experimental_attention_variant")  # a model has one at most
 MOST_HEADS = 2**14
 MOST_TAPS = 16
 MAMBA_EPSILON = 1e-5  # Megatron's, whatever --norm-epsilon is
@@ -224,8 +225,7 @@ class HybridFlags(LatentFlags):
         return found
 
     def _pattern_problems(self) -> list[str]:
-        ways = ("hybrid_layer_pattern", "layer_mixers", "experimental_attention_variant")
-        if len(given := [name for name in ways if getattr(self, name)]) > 1:
+        if len(given := [name for name in LAYER_CHOICES if getattr(self, name)]) > 1:
             return [f"{' and '.join(map(option, given))} each choose the layers; keep one."]
         if self.experimental_attention_variant:
             if not self.linear_attention_freq:
@@ -234,6 +234,8 @@ class HybridFlags(LatentFlags):
         if not given:
             return []
         name, pattern = option(given[0]), getattr(self, given[0])
+        if not KINDS.keys() >= set(pattern):  # as in a damaged checkpoint
+            return [f"{name} holds more than layers."]
         if len(pattern) != self.num_layers:
             return [f"{name} lists {len(pattern)} layers, but --num-layers is {self.num_layers}."]
         if ({*pattern, *self.symbols} & {"*", "+"}) - {self._attention_symbol}:
