@@ -141,7 +141,7 @@ def training(seeds: int, extra: Sequence[str]) -> None:
     for seed in range(1, seeds + 1):
         for name, found in losses.items():
             metrics = Path(folder, f"{name}-{seed}.jsonl")
-            flags = f"{SMALL} --seed {seed} {BOTH.flags * (name == 'int8')}".split()
+            flags = f"{SMALL} --seed {seed} {BOTH.flags if name == 'int8' else ''}".split()
             with redirect_stdout(io.StringIO()):
                 train([*flags, "--metrics-file", str(metrics), *extra], datasets=(samples[1000:], samples[:1000], None))
             dist.barrier()

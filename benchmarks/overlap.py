@@ -122,7 +122,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = [*MODEL.split(), "--tensor-model-parallel-size", str(ranks), "--seq-length", args.seq_length]
     flags += ["--max-position-embeddings", args.seq_length, *extra]
 
-    batch = ["batch"] * (job.configure(flags, ranks).run.micro_batch_size > 1)
+    batch = ["batch"] if job.configure(flags, ranks).run.micro_batch_size > 1 else []
     contenders = read_contenders(args.contenders or ["none", *batch, "seq", "none+pairs"], args.links)
     configs = {each.flags: job.configure([*flags, *each.flags], ranks) for each in contenders}
     for contender in contenders:

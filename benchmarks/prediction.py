@@ -113,7 +113,9 @@ def show(
     for link, cluster in clusters.items():
         speeds = ", ".join(f"{name} {value:.3g}" for name, value in vars(cluster).items() if isinstance(value, float))
         print(f"At {link:g} Mbit/s: {speeds}")
-    rows = [["layout", "Mbit/s", "measured, s", "predicted, s", "error", *["processor, s", "parts"] * parts]]
+    rows = [["layout", "Mbit/s", "measured, s", "predicted, s", "error"]]
+    if parts:
+        rows[0] += ["processor, s", "parts"]
     errors = []
     for (name, link), timings in steps.items():
         measured, used = (Quartiles.of(each) for each in zip(*timings))
@@ -121,7 +123,9 @@ def show(
         errors.append(predicted.seconds / measured.median - 1)
         pieces = ", ".join(f"{part} {seconds:.3f}" for part, seconds in predicted.parts.items() if seconds >= 5e-4)
         figures = f"{measured:.2f}", f"{predicted.seconds:.2f}", f"{errors[-1]:+.0%}"
-        rows.append([name, f"{link:g}", *figures, *[f"{used.median:.2f}", pieces] * parts])
+        rows.append([name, f"{link:g}", *figures])
+        if parts:
+            rows[-1] += [f"{used.median:.2f}", pieces]
     print(table(rows))
     print(f"{sum(abs(error) <= GOAL for error in errors)} of {len(errors)} are within {GOAL:.0%}.", flush=True)
 

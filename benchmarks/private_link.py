@@ -28,7 +28,9 @@ def launch(script: str, argv: Sequence[str], ranks: int, private: bool) -> NoRet
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     if private:
         environment["PATH"] += ":/usr/sbin:/sbin"
-        unshare = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
+        unshare = ["unshare", "--net"]
+        if os.geteuid() != 0:
+            unshare.append("--map-root-user")
         if missing := [name for name in ("unshare", "ip", "tc") if not shutil.which(name, path=environment["PATH"])]:
             raise UserError(f"a limited link needs {' and '.join(missing)}: install util-linux and iproute2, on Linux.")
         trial = subprocess.run([*unshare, "true"], env=environment, capture_output=True, text=True)

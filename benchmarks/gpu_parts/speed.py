@@ -57,7 +57,9 @@ def configure(flags: str, extra: Sequence[str], ranks: int = 1) -> tuple[Config,
         config = config.replace(bf16=False, fp16=True, loss_scale=1024)
     while planned_peak(config) > USABLE * torch.cuda.mem_get_info(DEVICE)[1] and config.model.num_layers > stages:
         config = config.replace(num_layers=config.model.num_layers // (2 * stages) * stages)
-    return config, f" ({config.model.num_layers} layers fit)" * (config.model.num_layers != asked.model.num_layers)
+    if config.model.num_layers == asked.model.num_layers:
+        return config, ""
+    return config, f" ({config.model.num_layers} layers fit)"
 
 
 def planned_peak(config: Config) -> float:

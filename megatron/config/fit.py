@@ -175,7 +175,7 @@ def _changes(config: Config, choice: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _ranks(count: int) -> str:
-    return f"{count} rank{'s' * (count > 1)}"
+    return f"{count} rank{'s' if count > 1 else ''}"
 
 
 def _world_problems(config: Config) -> Iterator[str]:
@@ -186,14 +186,15 @@ def _world_problems(config: Config) -> Iterator[str]:
         return
     stage, etp, fsdp = config.world_size // pp, expert_tensor_size(config), config.parallel.fsdp_size
     if stage % (etp * ep):
-        default = " (TP's, by default)" * (config.parallel.expert_tensor_parallel_size is None)
-        cut = f" x {option(ETP)} {etp}{default}" * (etp > 1)
-        yield f"--expert-model-parallel-size {ep}{cut} must divide the {_ranks(stage)}{' of a stage' * (pp > 1)}."
+        default = " (TP's, by default)" if config.parallel.expert_tensor_parallel_size is None else ""
+        cut = f" x {option(ETP)} {etp}{default}" if etp > 1 else ""
+        ranks_text = f"{_ranks(stage)} of a stage" if pp > 1 else _ranks(stage)
+        yield f"--expert-model-parallel-size {ep}{cut} must divide the {ranks_text}."
     elif fsdp and config.parallel.zero_stage:
         holders = stage // (etp * ep)
         if fsdp not in (fits := [each for each in divisors(holders) if each * etp * ep % tp == 0]):
             rule = "DP x CP / EP" if etp == tp else "TP x CP x DP / (ETP x EP)"
-            whole = ", and keep TP groups whole" * (etp * ep % tp > 0)
+            whole = ", and keep TP groups whole" if etp * ep % tp else ""
             listed = ", ".join(map(str, fits))
             yield f"--fsdp-size {fsdp} must divide {rule}, which is {holders}{whole}: use one of {listed}."
     yield from config.run.batch_problems(data_parallel_size(config))

@@ -74,7 +74,7 @@ def _model(config: Config) -> list[Case]:
         (
             model.rope_attention_factor,
             "--rope-attention-factor is given",
-            ["mscale", *["mscale_all_dim"] * (not latent)],
+            ["mscale"] if latent else ["mscale", "mscale_all_dim"],
         ),
         (not model.use_rope_scaling, "no --use-rope-scaling", ["rope_scaling_factor"]),
         (other_activation, "another flag sets the activation", ["no_bias_gelu_fusion"]),

@@ -55,7 +55,7 @@ def _flag_sentences(config: Config) -> Iterator[str]:
     for why in dict.fromkeys(flag.rule.why for flag, _ in formats):
         alike = {flag.option: extra for flag, extra in formats if flag.rule.why == why}
         extra = sum(alike.values())
-        cost = f"{extra} more byte{'s' * (extra > 1)} a parameter" if extra else "no extra memory a parameter"
+        cost = f"{extra} more byte{'s' if extra > 1 else ''} a parameter" if extra else "no extra memory a parameter"
         yield f"Our own format runs in place of {', '.join(alike)}: {why} ({cost})."
     if config.data.reset_attention_mask:
         yield (

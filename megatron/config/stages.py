@@ -149,11 +149,12 @@ def size_problems(config: Config) -> Iterator[str]:
 
 def _layout_size_problems(stages: tuple[str, ...], ranks: int, size: str) -> Iterator[str]:
     if len(stages) % ranks or ranks == 1 < len(stages):
-        yield f"{LAYOUT} has {len(stages)} stage{'s' * (len(stages) > 1)}, which {size} cannot share out" + (
+        noun = "stages" if len(stages) > 1 else "stage"
+        yield f"{LAYOUT} has {len(stages)} {noun}, which {size} cannot share out" + (
             "; each rank needs equally many." if ranks > 1 else "; give 2 or more, or drop it."
         )
     elif idle := [rank for rank in range(ranks) if not "".join(stages[rank::ranks]).strip("m")]:
-        why = ", since m runs on the last stage" * ("m" in "".join(stages[idle[0] :: ranks]))
+        why = ", since m runs on the last stage" if "m" in "".join(stages[idle[0] :: ranks]) else ""
         yield f"{LAYOUT} leaves pipeline rank {idle[0]} with nothing to compute{why}; move a t there."
 
 
@@ -168,4 +169,6 @@ def notices(config: Config) -> Iterator[str]:
 
 def _spelt(config: Config, *names: str) -> str:
     values = {name: getattr(config.parallel, name) for name in names}
-    return " and ".join(option(name) + f" {value}" * (value is not True) for name, value in values.items() if value)
+    return " and ".join(
+        option(name) if value is True else f"{option(name)} {value}" for name, value in values.items() if value
+    )

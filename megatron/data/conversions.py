@@ -73,7 +73,7 @@ def _normalizer(spec: Any, space_follows: bool) -> Any:
     steps: list[Any] = []
     if spec.precompiled_charsmap:
         # This library looks up whole graphemes or single characters, and so misses the rules that join characters.
-        joins = [normalizers.NFC()] * ("nfkc" in spec.name)
+        joins = [normalizers.NFC()] if "nfkc" in spec.name else []
         steps += [*joins, normalizers.Precompiled(spec.precompiled_charsmap), *joins]
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(rf"\A | *[ {SPACE}]+\z"), "")]

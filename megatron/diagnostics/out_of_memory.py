@@ -25,7 +25,8 @@ def advising(config: Config) -> Iterator[None]:
         plain = isinstance(error, torch.OutOfMemoryError | MemoryError) or ON_THE_HOST in text
         if not plain and not any(words in text for words in BESIDE_PYTORCH):
             raise
-        advice = "".join(f"\n  {line}" for line in [EARLY] * (not plain and "NCCL" in text) + [*remedies(config)])
+        early = [EARLY] if not plain and "NCCL" in text else []
+        advice = "".join(f"\n  {line}" for line in [*early, *remedies(config)])
         raise UserError(
             f"Out of memory ({text or 'on the host'}). These would help, the cheapest first:{advice}\n"
             "Add --dry-run to see what a rank holds, and --gpu-memory for the layouts that fit."

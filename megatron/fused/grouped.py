@@ -146,7 +146,7 @@ def _tiling(x: Tensor) -> dict[str, Any]:
 
 def multiply(x: Tensor, weights: Tensor, ends: Tensor, bias: Tensor | None, scales: Scales, out: Tensor) -> Tensor:
     tiling, (experts, outs, _) = _tiling(x), weights.shape
-    grid = ((len(x) // tiling["TILE"] + experts) * blocks(outs, tiling["TILE"]) * bool(len(x)),)
+    grid = ((len(x) // tiling["TILE"] + experts) * blocks(outs, tiling["TILE"]) if len(x) else 0,)
     layout = tuple(weights.shape), weights.stride(), x.stride(0), power_of_2(experts)
     launch(_multiply, grid, x, weights, ends, bias, *(scales or (None, None)), out, *layout, **tiling)
     return out
@@ -154,7 +154,7 @@ def multiply(x: Tensor, weights: Tensor, ends: Tensor, bias: Tensor | None, scal
 
 def add_products(into: Tensor, grad: Tensor, x: Tensor, ends: Tensor | None, scales: Scales) -> None:
     tiling, (experts, outs, ins) = _tiling(x), into.shape
-    grid = blocks(outs, tiling["TILE"]) * blocks(ins, tiling["TILE"]) * bool(len(x)), experts
+    grid = blocks(outs, tiling["TILE"]) * blocks(ins, tiling["TILE"]) if len(x) else 0, experts
     sizes = len(x), outs, ins, into.stride(0)
     launch(_add_products, grid, into, grad, x, ends, *(scales or (None, None)), *sizes, **tiling)
 

@@ -17,7 +17,8 @@ CONTEXT_FLAGS = re.compile(r"^(window_|yarn_|no_yarn_|longrope_|mscale|rope_|rot
 def with_context_of(source: Source, model: ModelConfig) -> ModelConfig:
     """`model` without the changes that `--extend-context` allows: RoPE's base, how it is stretched, and the windows."""
     names = [name for name in vars(model) if CONTEXT_FLAGS.search(name)]
-    names += ["position_embedding_type"] * bool(source.model.rope_kind and model.rope_kind)
+    if source.model.rope_kind and model.rope_kind:
+        names.append("position_embedding_type")
     return replace(model, **{name: getattr(source.model, name) for name in names})
 
 

@@ -196,7 +196,9 @@ def _overlay(config: Config, chosen: Kernels) -> tuple[Kernels, str]:
         kept += ["norm", "add_norm", "activation", "weighted", "split_qkv", "quantise"]
         words += "; --compile replaces those for norms, activations, RoPE and FP8"
     if compute.use_transformer_engine or compute.use_apex:
-        kept += ["matmuls", "norm", "add_norm", "adamw", "joins_spans", *["split_qkv"] * config.model.qk_layernorm]
+        kept += ["matmuls", "norm", "add_norm", "adamw", "joins_spans"]
+        if config.model.qk_layernorm:
+            kept.append("split_qkv")
         words += "; the library replaces those for norms and Adam"
     return replace(fused(config), **{name: getattr(chosen, name) for name in kept}), words
 

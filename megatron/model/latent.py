@@ -59,7 +59,8 @@ class LatentAttention(Attending):
             normed = Operand(latent if norm is None else norm(latent), seed=x.seed)
             return linears(normed, [matrix.affine], link, matmuls)[0]
 
-        down, *direct = linears(x, [self.down.affine, *[self.q.affine] * (not spec.ranks[0])], link, matmuls)
+        affines = [self.down.affine] if spec.ranks[0] else [self.down.affine, self.q.affine]
+        down, *direct = linears(x, affines, link, matmuls)
         q_latent, kv_latent, key = down.split_with_sizes([*spec.ranks, spec.rotated], 1)
         q, kv = direct[0] if direct else up(q_latent, self.q_norm, self.q), up(kv_latent, self.kv_norm, self.kv)
         sizes = len(down), self._heads

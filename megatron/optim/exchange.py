@@ -119,7 +119,7 @@ def _rounds(pieces: Sequence[Piece], team: Group, replicas: Group, mesh: Mesh, s
     dealt = muon.deal(muon.matrices((piece.slot.rectangle for piece in pieces), split_qkv), team.size, replicas.size)
     by_name: dict[str, list[Piece]] = defaultdict(list)
     for piece in pieces:
-        by_name[piece.slot.rectangle.name] += [piece] * bool(piece.slot.rows)
+        by_name[piece.slot.rectangle.name] += [piece] if piece.slot.rows else []
     repeating = {group.name for group in mesh.groups if group.rank}  # a lower rank of these has the same values
 
     letters: list[list[list[int]]] = [[] for _ in range(team.size)]

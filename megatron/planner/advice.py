@@ -132,11 +132,11 @@ def _columns(each: Candidate) -> dict[str, str]:
         "TP": str(layout.tp),
         "CP": str(layout.cp),
         "DP": str(layout.dp),
-        "PP": str(layout.pp) + f"x{layout.chunks}" * (layout.chunks > 1),
-        "EP": str(layout.ep) * bool(config.moe.num_experts),
-        "ETP": str(layout.etp) * bool(config.moe.num_experts),
-        "ZeRO": str(layout.zero_stage) + f" in {flags.fsdp_size}" * bool(flags.fsdp_size),
-        "sharding": flags.activation_sharding + ", kept" * flags.keep_gathered_activations,
+        "PP": f"{layout.pp}x{layout.chunks}" if layout.chunks > 1 else str(layout.pp),
+        "EP": str(layout.ep) if config.moe.num_experts else "",
+        "ETP": str(layout.etp) if config.moe.num_experts else "",
+        "ZeRO": f"{layout.zero_stage} in {flags.fsdp_size}" if flags.fsdp_size else str(layout.zero_stage),
+        "sharding": flags.activation_sharding + (", kept" if flags.keep_gathered_activations else ""),
         "recompute": f"{flags.recompute_num_layers} layers"
         if flags.recompute_method
         else flags.recompute_granularity or "none",
@@ -156,15 +156,16 @@ def _columns(each: Candidate) -> dict[str, str]:
 def flags_of(config: Config, chosen: Candidate) -> str:
     """What makes `config`'s command this layout's, when it is added at the end."""
     old, new = config.flags, chosen.config.flags
-    names = [*ALWAYS, *[fit.ETP] * bool(config.moe.num_experts)]
+    names = [*ALWAYS, fit.ETP] if config.moe.num_experts else [*ALWAYS]
     names += [name for name in CHOSEN if new[name] != old[name] or name in RESTATED]
-    names += ["global_batch_size"] * ("global_batch_size" not in config.given)  # or it would follow the layout
+    if "global_batch_size" not in config.given:  # or it would follow the layout
+        names.append("global_batch_size")
     if old["pair_micro_batches"] == "auto" and new["pair_micro_batches"] == "off":  # beside a given split, auto is off
         names.remove("pair_micro_batches")
     if chosen.layout.tp == 1:
         names.remove("activation_sharding")
     new |= {CHUNKS: new[CHUNKS] or 1, fit.ETP: chosen.layout.etp}
-    return " ".join(option(name) + f" {new[name]}" * (new[name] is not True) for name in names if new[name])
+    return " ".join(option(name) if new[name] is True else f"{option(name)} {new[name]}" for name in names if new[name])
 
 
 def in_the_way(config: Config, chosen: Candidate) -> list[str]:

@@ -119,7 +119,8 @@ def cluster_of(config: Config) -> tuple[Cluster, list[str]]:
         cluster = read_cluster(run.cluster_file)
     elif known := gpu_named(run.gpu or USUAL_GPU):
         cluster = Cluster.of_gpus(known)
-        assumed += [f"the GPUs are {known}s; --gpu or --cluster-file says otherwise"] * (run.gpu is None)
+        if run.gpu is None:
+            assumed.append(f"the GPUs are {known}s; --gpu or --cluster-file says otherwise")
     else:
         raise UserError(
             f"--gpu {quoted(run.gpu or '')} is not known. Use one of {', '.join(GPUS)}; or measure yours with "

@@ -76,7 +76,7 @@ def beside_graphs(rank: RankPlan) -> float:
     evaluation = max(unit.stored(load) for unit in rank.units) + sum(gathers[-2:]) if config.run.eval_iters else 0
     copies_gradients = config.logging.log_num_zeros_in_grad or config.logging.log_layer_grad_norms
     gradients = sum(count * bucket.shard for count, bucket in rank.buckets() if not bucket.frozen) * load.wide_element
-    return max(evaluation, _Buffers(rank, load).update(), gradients * copies_gradients)
+    return max(evaluation, _Buffers(rank, load).update(), gradients if copies_gradients else 0)
 
 
 def _moments(rank: RankPlan, load: Load, schedule: Schedule) -> list[tuple[float, float]]:
@@ -120,7 +120,7 @@ class _Buffers:
     def __init__(self, rank: RankPlan, load: Load, pairs: bool = False) -> None:
         self._rank, self._load, self._embedding = rank, load, rank.spec.embedding
         self._buckets = {unit: rank.buckets_of(unit) for unit in rank.units}
-        self._tied: list[Unit] = [self._embedding] * rank.shares_table
+        self._tied: list[Unit] = [self._embedding] if rank.shares_table else []
         # A pair's forward has two units' weights of its own, and its backward sends gradients a unit later.
         self._paired = 0
         if pairs:
@@ -142,7 +142,7 @@ class _Buffers:
     def update(self) -> float:
         """TP ranks sum a copy of their partial gradients, and the optimizer widens bf16 ones a bucket at a time."""
         load, widest = self._load, max((each.shard for each in self._trained(self._buckets)), default=0)
-        widened = widest * load.wide_element * (load.gradient_element < load.wide_element)
+        widened = widest * load.wide_element if load.gradient_element < load.wide_element else 0
         return max(self._rank.partial_gradients, widened, muon_buffers(self._rank))
 
     def _open(self, units: list[Unit]) -> int:
@@ -150,7 +150,9 @@ class _Buffers:
         return self._gradients(units if self._embedding in units else units + self._tied) * self._load.gradient_element
 
     def _gathered(self, units: list[Unit]) -> int:
-        read = [unit for unit in units if unit != self._embedding] + self._tied * (self._rank.head in units)
+        read = [unit for unit in units if unit != self._embedding]
+        if self._rank.head in units:
+            read += self._tied
         return sum(each.whole for unit in read for each in self._buckets[unit] if each.stage == 3) * self._load.element
 
     def _scattering(self, order: list[Unit], done: int) -> int:

@@ -24,10 +24,12 @@ def muon_buffers(rank: RankPlan) -> float:
     for team, replicas, held, largest in _lanes(rank):
         own = max(largest, round_elements(held * team, team, replicas))
         spread = min(held, own * replicas, max(own, ROUND_ELEMENTS))
-        flying = own * (1 + (team > 1)) * (wide + narrow) + spread * narrow * (replicas > 1)
-        both_types = wide + narrow * (narrow < wide)
+        flying = own * (2 if team > 1 else 1) * (wide + narrow)
+        if replicas > 1:
+            flying += spread * narrow
+        both_types = wide + narrow if narrow < wide else wide
         working = max(own * (wide + both_types), 3 * own * narrow, spread * both_types)
-        most = max(most, working + flying * (held > own * replicas))
+        most = max(most, working + flying if held > own * replicas else working)
     return most
 
 
@@ -42,7 +44,7 @@ def muon_traffic(rank: RankPlan) -> float:
 
 def _lanes(rank: RankPlan) -> list[_Lane]:
     found: dict[tuple[int, int], list[tuple[int, BucketPlan]]] = defaultdict(list)
-    for kind in WEIGHT_CLASSES * rank.config.uses_muon:
+    for kind in WEIGHT_CLASSES if rank.config.uses_muon else ():
         cut = rank.layout.etp if kind == "expert" else rank.layout.tp
         for count, bucket in rank.buckets(kind):
             found[cut * bucket.shards, bucket.replicas].append((count, bucket))

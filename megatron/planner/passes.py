@@ -126,7 +126,7 @@ def device_seconds(work: Work, cluster: Cluster) -> dict[str, float]:
     return {
         MATMULS: work.matmuls * slowdown / cluster.matmul_tflops / 1e12 + work.weights / memory,
         ATTENTION: work.attention * slowdown / cluster.attention_tflops / 1e12,
-        MEMORY: work.moved / memory + work.operators * KERNEL_GAP * cluster.on_gpu,
+        MEMORY: work.moved / memory + (work.operators * KERNEL_GAP if cluster.on_gpu else 0),
         HOST: (work.stalled if cluster.on_gpu else work.operators) * operator,
     }
 
@@ -138,8 +138,9 @@ def _add(
     exchanges = [[*_exchanges(numbers, work, cluster)] for numbers in sent]
     backend = sum(each.launches for both in exchanges for each in both) * cluster.collective_us / 1e6
     seconds = device_seconds(work, cluster)
-    seconds[HOST] += backend * (not cluster.on_gpu)
-    host = (work.operators * cluster.operator_us / 1e6 + backend) * cluster.on_gpu
+    if not cluster.on_gpu:
+        seconds[HOST] += backend
+    host = work.operators * cluster.operator_us / 1e6 + backend if cluster.on_gpu else 0.0
     for one, own, backward in zip(passes, exchanges, (False, True)):
         shares = {name: 1 - share if backward else share for name, share in FORWARD.items()}
         parts = {name: seconds[name] * shares[name] for name in seconds}

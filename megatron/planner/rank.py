@@ -25,11 +25,13 @@ class RankPlan:
         self.shares_table = self.first and self.last and spec.head.words == spec.embedding.words
         self.head = replace(spec.head, holds_table=not self.shares_table)
         self.chunks: list[list[Unit]] = [[spec.kinds[layer] for layer in stage] for stage in stages]
-        self.chunks[0][:0] = [spec.embedding] * self.first
+        if self.first:
+            self.chunks[0].insert(0, spec.embedding)
         predictions = [each for each in spec.layers if isinstance(each, PredictionSpec) and self.last]
         if predictions and not (self.first or self.config.model.tied):
             predictions[0] = replace(predictions[0], table=(spec.embedding.words,))
-        self.chunks[-1] += [self.head] * self.last + predictions
+        if self.last:
+            self.chunks[-1] += [self.head, *predictions]
         self.order = [unit for chunk in self.chunks for unit in chunk]  # of forward
         self.units = Counter(self.order)
 

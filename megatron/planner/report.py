@@ -53,16 +53,19 @@ def _model(config: Config, spec: ModelSpec) -> Iterator[str]:
         + (f", {moe.num_experts} experts (top {moe.moe_router_topk})" if moe.num_experts else "")
     )
     if ahead := sum(math.prod(w.shape) for w in weights if 0 <= w.layer.depth - model.num_layers < depths):
-        yield f"multi-token prediction adds {depths} layer{'s' * (depths > 1)}, with {ahead:,} of those parameters"
+        noun = "layers" if depths > 1 else "layer"
+        yield f"multi-token prediction adds {depths} {noun}, with {ahead:,} of those parameters"
 
 
 def _mesh(rank: RankPlan) -> Iterator[str]:
     layout, model = rank.layout, rank.config.model
     kept = rank.load.sharding != "none" and not rank.load.gathers_again
+    ranks = "ranks" if layout.world_size > 1 else "rank"
+    etp = f" x ETP {layout.etp}" if layout.folded else ""
     yield (
-        f"{layout.world_size} rank{'s' * (layout.world_size > 1)} = TP {layout.tp} x CP {layout.cp} x DP {layout.dp} "
-        f"x PP {layout.pp}; EP {layout.ep}{f' x ETP {layout.etp}' * layout.folded}; "
-        f"ZeRO {layout.zero_stage}; activation sharding {rank.load.sharding}{', gathers kept' * kept}; "
+        f"{layout.world_size} {ranks} = TP {layout.tp} x CP {layout.cp} x DP {layout.dp} "
+        f"x PP {layout.pp}; EP {layout.ep}{etp}; "
+        f"ZeRO {layout.zero_stage}; activation sharding {rank.load.sharding}{', gathers kept' if kept else ''}; "
         f"recompute {rank.config.parallel.recompute_granularity or 'none'}"
     )
     heads = [share(model.num_attention_heads, layout.tp, tp) for tp in range(layout.tp)]
@@ -93,8 +96,10 @@ def _batch(rank: RankPlan) -> Iterator[str]:
     )
     dim, count = Overlap(config, layout).split
     split = f"{count} slices along {dim}" if count > 1 else "no slices"
-    split += ", until auto has timed the others" * (config.parallel.input_split_dim == "auto")
-    split += ", until auto has timed the others on GPUs" * Overlap(config, layout).timed_on_gpus
+    if config.parallel.input_split_dim == "auto":
+        split += ", until auto has timed the others"
+    if Overlap(config, layout).timed_on_gpus:
+        split += ", until auto has timed the others on GPUs"
     schedule = schedule_of(config, layout)
     if layout.pp > 1:
         split += f"; the pipeline's bubble is {idle_share(schedule, rank.microbatches):.0%} of a step"
@@ -123,10 +128,15 @@ def _memory(ranks: list[RankPlan], gpu_gib: float | None) -> Iterator[str]:
         "optimizer moments": state.moments,
     }
     rows = [[name, size_text(size), f"{size:,} bytes"] for name, size in exact.items()]
-    rows[0][2] += "; ZeRO 3 gathers them from the master weights" * (rank.layout.zero_stage == 3)
+    if rank.layout.zero_stage == 3:
+        rows[0][2] += "; ZeRO 3 gathers them from the master weights"
     rows += [
         ["activations", size_text(used.activations), "estimated"],
-        ["ZeRO buffers", size_text(used.buffers), "estimated" + "; with the prefetched weights" * prefetches],
+        [
+            "ZeRO buffers",
+            size_text(used.buffers),
+            "estimated; with the prefetched weights" if prefetches else "estimated",
+        ],
     ]
     if used.beside_graphs:
         rows += [["beside graphs", size_text(used.beside_graphs), "estimated; CUDA graphs keep a pass's memory"]]
@@ -173,7 +183,10 @@ def _weights(ranks: list[RankPlan]) -> Iterator[str]:
 
 
 def _ranges(parts: Sequence[range]) -> str:
-    return " | ".join("none" if not part else f"{part[0]}" + f"-{part[-1]}" * (len(part) > 1) for part in parts)
+    def shown(part: range) -> str:
+        return f"{part[0]}-{part[-1]}" if len(part) > 1 else f"{part[0]}"
+
+    return " | ".join(shown(part) if part else "none" for part in parts)
 
 
 def size_text(count: float) -> str:

@@ -218,7 +218,7 @@ class Search:
         chunks = max(count for count in _chunks(sized) if count <= 5)
         usual = plain.changed(**{CHUNKS: chunks if chunks > 1 else None})
         rows = _micro_batches(sized, USUAL_TOKENS)[-1]
-        starts = [usual.changed(**_sliced(sized, rows))] * (rows > 1) + [usual]
+        starts = [usual.changed(**_sliced(sized, rows)), usual] if rows > 1 else [usual]
         none_fit = True
         for recompute, start in product((None, "selective", "full"), starts):
             ways = (start.changed(zero_stage=stage, recompute_granularity=recompute) for stage in zero)
@@ -274,10 +274,11 @@ class Search:
             yield from map(_recomputing, (None, "selective", "full"))
         # ZeRO 2 and 3 send in every micro-batch, so it may pay to shard only inside a node.
         node = self._cluster.gpus_per_node // (layout.etp * layout.ep)
-        for stage, group in product(zero, [None, *[node] * (1 < node < layout.size(("fsdp", "replica")))]):
+        group_sizes = [None, node] if 1 < node < layout.size(("fsdp", "replica")) else [None]
+        for stage, group in product(zero, group_sizes):
             yield {"zero_stage": stage, "fsdp_size": group}
-        for sharding in self._shardings * (layout.tp > 1):
-            for keeps in (False, True)[: 1 + (sharding != "none")]:
+        for sharding in self._shardings if layout.tp > 1 else ():
+            for keeps in (False,) if sharding == "none" else (False, True):
                 yield {"activation_sharding": sharding, "keep_gathered_activations": keeps}
         if layout.pp > 1:
             yield from (

@@ -41,8 +41,10 @@ class State(NamedTuple):
             if bucket.frozen:
                 whole += count * bucket.shard
                 continue
-            whole += count * bucket.whole * (bucket.stage < 3)
-            master += count * bucket.shard * (bucket.stage > 0 or load.wide_element > load.element)
+            if bucket.stage < 3:
+                whole += count * bucket.whole
+            if bucket.stage > 0 or load.wide_element > load.element:
+                master += count * bucket.shard
             gradients += count * (max(bucket.whole, bucket.shard) if bucket.stage == 1 else bucket.shard)
             shard += count * bucket.shard
             matrices += count * bucket.matrices
@@ -71,7 +73,7 @@ def buckets_of(unit: Unit, layout: Layout, tp_rank: int, only: WeightClass | Non
         matrices = sum(extent for slot, extent in muon.extents(slots) if muon.is_matrix(slot.rectangle))
         largest = max((each.size for each in muon.matrices((slot.rectangle for slot in slots), False)), default=0)
         repeated = sum(slot.share.stop - slot.share.start for slot in slots if "tp" in slot.rectangle.sums)
-        sizes = slots[-1].whole.stop, slots[-1].share.stop, repeated * (layout.tp > 1), matrices, largest
+        sizes = slots[-1].whole.stop, slots[-1].share.stop, repeated if layout.tp > 1 else 0, matrices, largest
         found.append(BucketPlan(stage, shards, replicas, *sizes, axes))
     return found
 

@@ -123,7 +123,7 @@ def _messages(rank: RankPlan, unit: Unit, cluster: Cluster) -> _Messages:
 def _transfers(rank: RankPlan, bucket: BucketPlan, cluster: Cluster) -> list[Transfer]:
     """A bucket's gather, scatter and sum. Each also copies: into a flat buffer and out of one, or to 8 bits."""
     load, (shards, replicas) = rank.load, bucket.axes
-    codec = rank.config.compute.compression.gradients * ((load.fused and CODEC.fused_passes) or CODEC.passes)
+    codec = ((load.fused and CODEC.fused_passes) or CODEC.passes) if rank.config.compute.compression.gradients else 0
     copies = (
         2 * bucket.whole * load.element + bucket.shard * (load.wide_element + load.element),
         ((2 + (bucket.stage > 1) + (not load.gpu) + codec) * bucket.whole + 3 * bucket.shard) * load.gradient_element,
@@ -132,7 +132,9 @@ def _transfers(rank: RankPlan, bucket: BucketPlan, cluster: Cluster) -> list[Tra
     found = []
     for axes, sent, copied in zip((shards, shards, replicas), bucket_bytes(rank, bucket), copies):
         inside, between, copying = cluster.collective(rank.layout, axes, sent)
-        found.append(Transfer(inside, between, copying + bool(sent) * copied / cluster.memory_bandwidth / 1e9))
+        if sent:
+            copying += copied / cluster.memory_bandwidth / 1e9
+        found.append(Transfer(inside, between, copying))
     return found
 
 
@@ -141,11 +143,12 @@ def optimizer_seconds(rank: RankPlan, cluster: Cluster) -> float:
     load, state = rank.load, rank.state
     shard = sum(count * bucket.shard for count, bucket in rank.buckets() if not bucket.frozen)
     narrow = load.element < load.wide_element
-    each = 2 * (load.wide_element + load.gradient_element) + narrow * load.element
+    each = 2 * (load.wide_element + load.gradient_element) + (load.element if narrow else 0)
     if not load.fused:  # the clip and the half-precision copy are passes of their own
-        each += 2 * load.gradient_element + narrow * load.wide_element
+        each += 2 * load.gradient_element + (load.wide_element if narrow else 0)
     seconds = (state.gradients + 2 * state.moments + shard * each) / cluster.memory_bandwidth / 1e9
-    seconds += BUCKET_OPERATORS * len(rank.order) * cluster.operator_us / 1e6 * (not cluster.on_gpu)
+    if not cluster.on_gpu:
+        seconds += BUCKET_OPERATORS * len(rank.order) * cluster.operator_us / 1e6
     return seconds + (_muon_seconds(rank, cluster) if rank.config.uses_muon else 0)
 
 

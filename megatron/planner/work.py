@@ -52,7 +52,9 @@ def _branch(branch: Branch, work: Work) -> None:
     load, sublayer = work.load, branch.sublayer
     whole_rows = load.sharding == "hidden"
     redone = whole_rows or (load.selective and load.sharding == "none")  # such a norm is apart from its sum, too
-    norms = bool(branch.before) * (1.4 if redone else 1) + bool(branch.after)
+    norms = 1.0 if branch.after else 0.0
+    if branch.before:
+        norms += 1.4 if redone else 1
     work.run(NORM, load.stream / (load.stream_share if whole_rows else 1), times=norms)
     work.run(DROPOUT, load.stream, times=bool(load.dropout_mask))
 

@@ -106,7 +106,7 @@ class AttentionSpec(HeadsSpec):
         traits: dict[str, Any] = {"std": self.stds[0], "zero_class": "attention", "part_of": f"{self.name}.qkv"}
         return [
             self.linear({stem: shapes[stem] for stem in stems}, self.biases[0], [cuts[s] for s in stems], **traits)
-            for stems in [*(["qkv"] if self.one_matmul else "qkv"), *[["gate"]] * self.gated]
+            for stems in [*(["qkv"] if self.one_matmul else "qkv"), *([["gate"]] if self.gated else [])]
         ]
 
     def inputs(self) -> list[AffineSpec]:
@@ -122,7 +122,8 @@ class AttentionSpec(HeadsSpec):
             stored += (2 * queries + 3 * keys) * load.column
         elif self.norms:
             stored += (queries + 2 * keys) * load.column + self.norms[0].stored(load, queries + keys)
-        stored += 2 * self.gated * len(own) * self.width * load.column
+        if self.gated:
+            stored += 2 * len(own) * self.width * load.column
         if self.clip:
             stored += (len(own) + 2 * len(kv_heads_of(own, self.per_kv))) * self.width * load.column
         return stored

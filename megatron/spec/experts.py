@@ -49,12 +49,14 @@ class MoeSpec(Sublayer):
         return (bias,) if self.router_bias else ()
 
     def shared_gate(self) -> Stack:
+        if not self.gates_shared:
+            return ()
         shape, std = (1, self.experts.hidden), self.experts.stds[0]
-        return (Weight(f"{self.name}.shared_gate.weight", shape, layer=self.layer, std=std),) * self.gates_shared
+        return (Weight(f"{self.name}.shared_gate.weight", shape, layer=self.layer, std=std),)
 
     def buffers(self) -> Stack:
         bias = Weight(f"{self.name}.router.expert_bias", (self.count,), layer=self.layer, role="buffer")
-        return (bias,) * self.expert_bias
+        return (bias,) if self.expert_bias else ()
 
     def parameters(self) -> list[Stack]:
         mlps = [*self.experts.parameters(), *(self.shared.parameters() if self.shared else ())]
@@ -70,7 +72,7 @@ class MoeSpec(Sublayer):
         routed, copies = _routing(load)
         visit = self.experts.hidden * load.operand_column * routed * copies + self.experts.stored(load)
         router = 3 * self.count * load.tokens * load.wide_element
-        gated = self.gates_shared * self.experts.hidden * load.column
+        gated = self.experts.hidden * load.column if self.gates_shared else 0
         return self._rows(load) * visit + (router + gated) * routed + (self.shared.stored(load) if self.shared else 0)
 
     def working(self, load: Load) -> float:

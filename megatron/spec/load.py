@@ -96,7 +96,9 @@ class Load:
     @property
     def dropout_mask(self) -> float:
         model = self.config.model
-        return self.stream_share * self.tokens * model.hidden_size * (model.hidden_dropout > 0 and not self.fused)
+        if model.hidden_dropout > 0 and not self.fused:
+            return self.stream_share * self.tokens * model.hidden_size
+        return 0.0
 
     def part(self, size: int) -> int:
         return len(share(size, self.layout.tp, self.tp_rank))

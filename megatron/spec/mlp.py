@@ -64,11 +64,13 @@ class MlpSpec(Sublayer):
         """
         steps = self.gated + (self.activation == "quick_geglu") + (2 if self.limit else bool(self.offset))
         steps += bool(self.experts)  # the token's weight multiplies the result
-        made = load.operand_column + load.column * steps * (not load.fused)
-        return load.part(self.width) * ((1 + self.gated) * load.column + made * (not load.selective))
+        made = load.operand_column + (0 if load.fused else load.column * steps)
+        return load.part(self.width) * ((2 if self.gated else 1) * load.column + (0 if load.selective else made))
 
     def working(self, load: Load) -> float:
-        wide = 1 + self.gated + load.selective * (1 + 2 * self.gated)
+        wide = 2 if self.gated else 1
+        if load.selective:
+            wide += 3 if self.gated else 1
         return (load.part(self.width) * wide / load.slices + self.hidden) * load.column
 
     def add_work(self, work: Work, visits: float = 1) -> None:

@@ -119,7 +119,7 @@ class HeadSpec:
     lora: LoraConfig | None = None
 
     def parameters(self) -> list[Stack]:
-        return with_adapters([*self.norm.parameters(), (self.words,) * self.holds_table], self.lora)
+        return with_adapters([*self.norm.parameters(), (self.words,) if self.holds_table else ()], self.lora)
 
     def chunk_tokens(self, limit: int, tp: int) -> int:
         """The tokens whose logits fit `limit`, by the largest share, so that all ranks choose alike."""
@@ -132,9 +132,11 @@ class HeadSpec:
 
     def softmax_block(self, load: Load) -> float:
         """The unfused softmax of one block of logits, and its widened copy."""
+        if load.fused:
+            return 0
         row = load.part(self.words.shape[0])
-        tokens = min(self.chunk(load) or load.tokens / load.slices, max(1, SOFTMAX_BLOCK // row)) * (not load.fused)
-        return tokens * row * load.wide_element * (1 + (load.element < load.wide_element))
+        tokens = min(self.chunk(load) or load.tokens / load.slices, max(1, SOFTMAX_BLOCK // row))
+        return tokens * row * load.wide_element * (2 if load.element < load.wide_element else 1)
 
     def sent(self, load: Load, backward: bool) -> Counter[str]:
         again = backward and load.gathers_again and not self.chunk(load)
@@ -143,7 +145,7 @@ class HeadSpec:
     def chunk(self, load: Load) -> int:
         """0 if a slice's logits are computed at once."""
         tokens = self.chunk_tokens(load.config.compute.logits_chunk_size, load.layout.tp)
-        return tokens * (load.tokens / load.slices > tokens)
+        return tokens if load.tokens / load.slices > tokens else 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

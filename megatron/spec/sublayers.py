@@ -59,7 +59,7 @@ class NormSpec(Part):
             "cut": self.cut,
         }
         gain = Weight(f"{self.name}.weight", role="gain", fill=0.0 if self.plus_one else 1.0, **traits)
-        return AffineSpec((gain,), (Weight(f"{self.name}.bias", role="bias", **traits),) * self.centred)
+        return AffineSpec((gain,), (Weight(f"{self.name}.bias", role="bias", **traits),) if self.centred else ())
 
     def stored(self, load: Load, width: float) -> float:
         """For `width` numbers a token. A CPU's RMSNorm is several operators, in at least fp32."""

@@ -123,7 +123,7 @@ def plot(runs: list[tuple[str, Losses | Timeline]], output: Path) -> None:
 
     curves = [(label, run) for label, run in runs if isinstance(run, Losses)]
     timelines = [(label, run) for label, run in runs if isinstance(run, Timeline)]
-    heights = [4.0] * bool(curves) + [0.7 + 0.28 * len(timeline.lanes) for _, timeline in timelines]
+    heights = ([4.0] if curves else []) + [0.7 + 0.28 * len(timeline.lanes) for _, timeline in timelines]
     # A file's name is shown as it is, even with dollar signs in it.
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(11, sum(heights) + 0.6), layout="constrained")

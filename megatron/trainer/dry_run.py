@@ -42,7 +42,9 @@ def dry_run(config: Config, recipe: Any = None) -> None:
     lines = [*notices(config), *of_checkpoint, *(f"Assumed: {each}." for each in assumed + of_cluster)]
     if config.compute.cuda_graphs != "off" and (reason := obstacle(config)):
         lines.append(f"CUDA graphs: off, since {reason}.")
-    print("\n".join([*lines, *[""] * bool(lines), describe(config, config.world_size, spec, cluster.memory_gib)]))
+    if lines:
+        lines.append("")
+    print("\n".join([*lines, describe(config, config.world_size, spec, cluster.memory_gib)]))
     job, found = as_run(config, cluster, spec), []
     print(section("Time", advice.time_lines(job)), flush=True)
     gib = cluster.memory_gib

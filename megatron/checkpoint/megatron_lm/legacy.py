@@ -48,7 +48,7 @@ def _index(folder: Path, args: dict[str, Any], source: Source) -> Tensors:
         raise UserError(f"{folder} has its own --expert-tensor-parallel-size. Save it with --ckpt-format torch_dist.")
 
     def chunks(t: int, p: int, e: int) -> list[dict[str, Stored]]:
-        path = folder / (f"mp_rank_{t:02d}" + f"_{p:03d}" * (pp > 1) + f"_{e:03d}" * (ep > 1)) / FILE
+        path = folder / (f"mp_rank_{t:02d}" + (f"_{p:03d}" if pp > 1 else "") + (f"_{e:03d}" if ep > 1 else "")) / FILE
         return [dict(_flattened(chunk)) for chunk in _chunks(read_archive(path), path)]
 
     shards: dict[str, dict[int, Stored]] = defaultdict(dict)

@@ -159,7 +159,7 @@ def run_engine(case: Case, mesh: Mesh) -> Outcome:
     if case.steps:
         outcome.numbers["validation loss"] = engine.evaluate(batches(0))
         outcome.shards["weight"] = copies(engine.state()["weight"])
-    outcome.graphs = engine.graphs.failure or "replayed" * engine.graphs.replays
+    outcome.graphs = engine.graphs.failure or ("replayed" if engine.graphs.replays else "")
     mesh.release_graphs()
     return outcome
 

@@ -121,7 +121,7 @@ def check_hardware(report: Report, device: torch.device) -> None:
 def _marked(report: Report, labels: list[list[str]], speeds: list[float]) -> list[list[str]]:
     slow = outliers(speeds)
     report.slow += sum(slow)
-    return [[*label, f"{speed:,.3f}", "SLOW" * mark] for label, speed, mark in zip(labels, speeds, slow)]
+    return [[*label, f"{speed:,.3f}", "SLOW" if mark else ""] for label, speed, mark in zip(labels, speeds, slow)]
 
 
 def _few(items: Sequence[object]) -> str:

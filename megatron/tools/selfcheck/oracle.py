@@ -376,7 +376,8 @@ class Oracle:
         if not model.no_yarn_correction_range_round_to_int:
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, width - 1)
-        high += 0.001 * (low == high)
+        if low == high:
+            high += 0.001
         slow = frequency.new_tensor([min(max((i - low) / (high - low), 0), 1) for i in range(width // 2)])
         own = self._yarn_magnitude(model.mscale) / self._yarn_magnitude(model.mscale_all_dim)
         return slow * frequency / stretch + (1 - slow) * frequency, model.rope_attention_factor or own

@@ -38,7 +38,7 @@ AXES = {
 # Sizes that a GPU's attention kernels take.
 LATENTS = """--num-query-groups 8 --q-lora-rank 32 --kv-lora-rank 16 --qk-head-dim 16 --qk-pos-emb-head-dim 8
     --v-head-dim 16"""
-LAYERS = {name: f"{flags} {LATENTS * (LATENT in flags)}" for name, flags in FAMILIES.items()}
+LAYERS = {name: f"{flags} {LATENTS if LATENT in flags else ''}" for name, flags in FAMILIES.items()}
 FUSED = {
     "Llama": LLAMA,
     "GPT-3 with dropout": "--hidden-dropout 0.1",
@@ -112,7 +112,8 @@ def training_precision(device: torch.device) -> str:
 
 def case_of(trial: Trial, world: int, precision: str, split: str, length: int) -> Case:
     flags = f"{MODEL} --seq-length {length} --num-layers {max(2, trial.stages)} --input-split-dim {split} {trial.flags}"
-    flags += " --cuda-graphs off" * (split == "batch")  # so that on a GPU both ways to run the passes are checked
+    if split == "batch":  # so that on a GPU both ways to run the passes are checked
+        flags += " --cuda-graphs off"
     if "clamp" in flags and precision != "fp64":  # rounding moves entries across the limit, where the gradient jumps
         flags += " --activation-func-clamp-value 100"
     if trial.experts:
@@ -142,7 +143,9 @@ def check_layouts(report: Report, device: torch.device, wanted: str) -> None:
                 for split, outcome in outcomes.items():
                     found |= {f"the {what}, split by {split},": e for what, e in errors(outcome, expected).items()}
                 graphs = outcomes["seq"].graphs
-                name = f"{trial.name}, {precision}" + ", eager and as graphs" * (graphs == "replayed")
+                name = f"{trial.name}, {precision}"
+                if graphs == "replayed":
+                    name += ", eager and as graphs"
                 report.judge(name, found, LIMITS[precision])
                 if graphs not in ("", "replayed"):
                     report.mark_slow(f"{name}: no CUDA graphs, since {graphs}")
@@ -154,7 +157,7 @@ def check_fused(report: Report, device: torch.device) -> None:
         return
     report.say("\nFused kernels against PyTorch's, forward and backward")
     precision = ROUNDED[training_precision(device)]
-    fp8 = " --fp8-format hybrid" * (torch.cuda.get_device_capability(device) >= (8, 9))
+    fp8 = " --fp8-format hybrid" if torch.cuda.get_device_capability(device) >= (8, 9) else ""
     for name, flags in FUSED.items():
         with report.running(f"fused kernels, {name}"):
             config = Case(2, f"{MODEL} {AXES['TP']} 2 {flags}{fp8}", precision=precision).config
