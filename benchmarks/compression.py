@@ -158,7 +158,7 @@ def training(seeds: int, extra: Sequence[str]) -> None:
 
 
 def link_bytes(extra: Sequence[str]) -> None:
-    """Of a whole step, with the packets' headers and with what is never compressed."""
+    """Prints the bytes of a whole step, with the packets' headers and with what is never compressed."""
     rows = [["layout", "bf16, MB", "int8, MB", "ratio"]]
     for layout in LAYOUTS:
         sent = []

@@ -97,7 +97,9 @@ def plain_passes(layers: nn.Module) -> None:
 
 
 def our_passes(trials: Trials, setting: Setting) -> None:
-    """Like the plain layers, it leaves out what is done once a step: zeroing, summing and measuring gradients."""
+    """Runs our passes. Like the plain layers, they leave out what is done once a step: zeroing, summing and measuring
+    gradients.
+    """
     engine = trials.engine
     with trials.under(setting):
         engine.run(for_training(engine.parts, trials.batches, 1, 1.0))

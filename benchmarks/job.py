@@ -23,7 +23,7 @@ NO_EFFECT = ("data", "tokenizer", "checkpoint", "logging")
 
 
 def configure(flags: Sequence[str], ranks: int) -> Config:
-    """Of a flag that is given twice, the last counts."""
+    """Parses the benchmark's job. Of a flag that is given twice, the last counts."""
     config = parse([*BASE.split(), *flags], ranks)
     unused = {name for section in NO_EFFECT for name in vars(getattr(config, section))}
     unused |= {"input_split_dim", "input_split_count", "pair_micro_batches", "compare_splits", "dry_run"}
@@ -37,7 +37,7 @@ def configure(flags: Sequence[str], ranks: int) -> Config:
 
 
 def build(config: Config, device: torch.device, micro_batches: int) -> Trials:
-    """Collective."""
+    """Builds the job, with random batches. Every rank must call it."""
     mesh = Mesh(config, device)
     model, rows = config.model, config.run.micro_batch_size
     generator = torch.Generator().manual_seed(mesh.dp.rank)

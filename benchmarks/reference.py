@@ -19,21 +19,24 @@ TOLERANCE, MOST_REPLAYS = 0.15, 3
 
 
 def set_rate(mbit: float, mesh: Mesh) -> None:
-    """Collective."""
+    """Sets the rate of the limited link. Every rank must call it."""
     if mesh.rank == 0 and private_link.is_private():
         private_link.limit(mbit)
     slowest(0.0, mesh.device)
 
 
 def belongs_to_layers(launch: Launch, zero_stage: int) -> bool:
-    """Whether it carries a layer's activations or, under ZeRO 3, the weights and gradients of every micro-batch."""
+    """Says whether it carries a layer's activations or, under ZeRO 3, each micro-batch's weights and gradients."""
     if launch.group in ("tp", "cp", "ep"):
         return launch.unit.startswith("layers")
     return zero_stage == 3 and launch.kind in ("all_gather", "reduce_scatter")
 
 
 class Reference:
-    """Collective. Every rank passes its own record of the same step, and an estimate of a micro-batch's baseline."""
+    """Finds the reference link's rate.
+
+    Every rank makes one, from its own record of the same step and an estimate of a micro-batch's baseline.
+    """
 
     def __init__(self, launches: Sequence[Launch], bound_seconds: float, mesh: Mesh, micro_batches: int = 1) -> None:
         self.mesh = mesh
@@ -62,7 +65,7 @@ class Reference:
         )
 
     def rate(self, bound_seconds: float) -> float:
-        """In Mbit/s."""
+        """Returns the link's rate in Mbit/s."""
         return self._megabits / (SHARE_OF_BOUND * bound_seconds)
 
     def replay(self, mbit: float) -> float:

@@ -29,7 +29,7 @@ def links(results: dict) -> list[str]:
 
 
 def unsplit_wins(results: dict, link: str) -> bool:
-    """Whether splits ran on this link, and none of them beat the unsplit step of its own round, in the median."""
+    """Says whether splits ran on this link, and none of them beat the unsplit step of its own round, in the median."""
     steps, ours = [timings["step_s"] for timings in results["rounds"]], on_link(results, link, peer=False)
     unsplit = [name for name in ours if results["contenders"][name]["label"] == "none"]
     return 0 < len(unsplit) < len(ours) and fastest(steps, unsplit + ours) in unsplit

@@ -48,7 +48,7 @@ def all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Step[Tens
 
 
 def donate_gradient(result: Tensor) -> bool:
-    """Whether `result` came straight from `all_reduce`, whose backward will then overwrite its gradient.
+    """Says whether `result` came straight from `all_reduce`, whose backward will then overwrite its gradient.
 
     The caller's backward must then return a gradient for `result` that it uses nowhere else.
     """

@@ -100,7 +100,7 @@ def with_maximum(x: Tensor, maximum: Tensor | None) -> Tensor:
 
 
 def known_maximum(x: Tensor) -> Tensor | None:
-    """None unless `with_maximum` attached one and `x` has not changed since."""
+    """Returns the maximum that `with_maximum` attached, or None if there is none or `x` has changed since."""
     maximum, version = x.__dict__.get("fp8_maximum", (None, None))
     return maximum if version == private.version(x) else None
 
@@ -215,6 +215,9 @@ class Fp8Matmuls(Matmuls):
 def _matmul(
     a: Any, b: Any, a_scale: Tensor, b_scale: Tensor, shape: tuple[int, ...], dtype: torch.dtype, fast: bool = False
 ) -> Tensor:
-    """a @ b.T without the padding. `fast` lets the tensor cores keep shorter partial sums, which forward tolerates."""
+    """Returns a @ b.T without the padding.
+
+    `fast` lets the tensor cores keep shorter partial sums, which forward tolerates.
+    """
     out = private.scaled_mm(a, b.t(), a_scale, b_scale, out_dtype=dtype, use_fast_accum=fast)
     return out if out.shape == shape else out[: shape[0], : shape[1]].clone(memory_format=torch.contiguous_format)

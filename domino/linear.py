@@ -142,7 +142,7 @@ class Operand(NamedTuple):
     seed: Tensor | None = None  # of the adapters' dropout; without it they drop nothing
 
     def value(self) -> Tensor:
-        """For uses other than `linears`, which store it as usual."""
+        """Returns the tensor for uses other than `linears`, which store it as usual."""
         return self.tensor if self.before is None else self.before(self.tensor)
 
 

@@ -87,7 +87,10 @@ class Link:
 
     @property
     def paired_forward(self) -> bool:
-        """Whether the forward pass of a pair computes now. It may also run weight gradients that backward deferred."""
+        """Says whether the forward pass of a pair computes now.
+
+        It may also run weight gradients that backward deferred.
+        """
         if self._held_by_pair is not None:
             return self._held_by_pair
         return self.partner is not None and self.partner.running and not self.backward

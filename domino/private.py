@@ -126,7 +126,7 @@ def swap_saved_tensors_hooks(stack: list[Any]) -> list[Any]:
 
 
 def thread_modes() -> tuple[bool, int, int]:
-    """Whether this thread is outside an autograd function's forward, and its counts of dispatch and function modes."""
+    """Returns whether this thread is outside an autograd forward, and its counts of dispatch and function modes."""
     return _C._is_fwd_grad_enabled(), _C._len_torch_dispatch_stack(), _C._len_torch_function_stack()
 
 

@@ -27,7 +27,7 @@ class Slice:
 
     @property
     def closes(self) -> bool:
-        """Whether it is the last of several, so that no other computes under its last collective."""
+        """Says whether it is the last of several, so that no other computes under its last collective."""
         return 0 < self.index == self.count - 1
 
     def of(self, tensor: "Tensor") -> "Tensor":
@@ -46,7 +46,7 @@ def cut(size: int, parts: int) -> list[range]:
 
 
 def split(batch: int, length: int, dim: SplitDim, count: int = 2) -> list[Slice]:
-    """At most `count` slices, none of them empty."""
+    """Returns at most `count` slices, none of them empty."""
     if dim not in ("batch", "seq", "none") or count < 1:
         raise ValueError(f"cannot make {count} slices along {dim!r}: ask for 1 or more, along batch, seq or none")
     if dim == "seq":

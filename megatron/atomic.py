@@ -72,7 +72,7 @@ def write_durably(path: Path, content: bytes) -> None:
 
 
 def write_output(path: Path, content: bytes) -> None:
-    """For a file that the user names. A link, a pipe or a device, such as /dev/stdout, is written through."""
+    """Writes a file that the user names. A link, a pipe or a device, such as /dev/stdout, is written through."""
     if path.is_symlink() or (path.exists() and not path.is_file()):
         path.write_bytes(content)
     else:
@@ -171,7 +171,7 @@ def _create_like(old: Path, draft: Path) -> int:
 
 
 def holds(path: Path, file: os.stat_result) -> bool:
-    """Whether that file is there, and not another writer's or none."""
+    """Says whether that file is there, and not another writer's or none."""
     return path.exists() and os.path.samestat(path.stat(), file)
 
 

@@ -132,7 +132,10 @@ def _widened(x: Tensor, width: int) -> Tensor:
 
 
 def _aligned(x: Tensor, width: int) -> Tensor:
-    """As CUDA kernels want it: dimensions in order, and each head on a 16-byte boundary. Zeros widen a head."""
+    """Returns `x` as CUDA kernels want it: dimensions in order, and each head on a 16-byte boundary.
+
+    Zeros widen a head.
+    """
     if x.shape[3] < width:
         return _widened(x, width)
     row, position, head, entry = x.stride()

@@ -34,7 +34,7 @@ class Scores(NamedTuple):
 
 
 def wide(tensor: Tensor) -> Tensor:
-    """In fp32, or in float64 if it is already."""
+    """Returns the tensor in fp32, or in float64 if it is that already."""
     return tensor if tensor.dtype.itemsize >= 4 else tensor.float()
 
 

@@ -37,7 +37,7 @@ target of codes is [rows, bytes].
 
 class Codec:
     def __init__(self, kernel: Convert | None = None) -> None:
-        """By default, a Triton kernel on GPUs where Triton is installed, and PyTorch's operators elsewhere."""
+        """The default kernel is Triton's on GPUs where Triton is installed, and PyTorch's operators elsewhere."""
         self._convert = kernel or _by_device
 
     def encode(self, x: Tensor, rows: int, width: int) -> Tensor:

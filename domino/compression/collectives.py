@@ -44,7 +44,7 @@ class Coded:
         return TwoSteps(self._exchange(x, rows, width), gather)
 
     def all_reduce_rounding_once(self, x: Tensor) -> Pending:
-        """For terms that have been rounded on their way here. The sums are gathered as they are, into `x`."""
+        """Sums terms that have been rounded on their way here. The sums are gathered as they are, into `x`."""
         if self._ranks == 2:
             return self.all_reduce(x, x)
         rows, width = _rows_to_sum(x)

@@ -14,7 +14,10 @@ TILE = 32  # blocks of a program
 
 @triton.jit
 def _rotate(x: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """On the tensor cores. Their TF32 holds bf16 and fp16 values exactly, and others far more finely than a code."""
+    """Rotates on the tensor cores.
+
+    Their TF32 holds bf16 and fp16 values exactly, and others far more finely than a code.
+    """
     SIDE: tl.constexpr = max(SIZE, 16)
     row, column = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
     parity = (row & column) % SIZE

@@ -30,7 +30,7 @@ def power_of_2(size: int) -> int:
 
 
 def new_maximum(like: Tensor, wanted: bool = True) -> Tensor | None:
-    """Where `track_maximum` gathers a tensor's largest magnitude."""
+    """Makes the scalar in which `track_maximum` gathers a tensor's largest magnitude."""
     return like.new_zeros((), dtype=torch.int32) if wanted else None
 
 

@@ -68,7 +68,9 @@ class Task(greenlet):
 
 
 def current() -> Task | None:
-    """None outside a parallel model's forward, as when backward recomputes a checkpointed layer."""
+    """Returns the running task, or None outside a parallel model's forward, as when backward recomputes a checkpointed
+    layer.
+    """
     task = getcurrent()
     return task if isinstance(task, Task) else None
 

@@ -144,7 +144,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float = math.inf) -> Tensor:
     rank = list(mesh.get_coordinate() or ()) if mesh else []
 
     def is_counted_here(grad: Tensor) -> bool:
-        """Of the ranks that hold the same values, the first counts them."""
+        """Says whether this rank counts the gradient. Of the ranks that hold the same values, the first does."""
         placements = grad.placements if isinstance(grad, DTensor) else ()
         cut = [False] * (len(rank) - len(placements)) + [not each.is_replicate() for each in placements]
         return all(is_cut_there or index == 0 for is_cut_there, index in zip(cut, rank))

@@ -26,7 +26,9 @@ def differences(saved: Meanings, wanted: Meanings, there: str = "in the checkpoi
 
 
 def model_differences(source: Source, model: ModelConfig, moe: MoEConfig) -> tuple[list[str], list[str]]:
-    """Those in the tensors, but for the vocabulary, which may grow; and the others that change the logits."""
+    """Returns the differences in the tensors, but for the vocabulary, which may grow; and the others that change the
+    logits.
+    """
     saved, wanted = (source.model, source.moe), (replace(model, padded_vocab_size=source.model.vocab_size), moe)
     tensors, logits = (differences(meanings(on, *saved), meanings(on, *wanted)) for on in ("tensors", "logits"))
     return tensors, logits

@@ -125,7 +125,10 @@ class SaveFolder:
             write_durably(self.root / TRACKER, str(self.iteration).encode())
 
     def draft(self, iteration: int) -> Path:
-        """Where ranks write. The start's id keeps two jobs that were given one folder from mixing their files."""
+        """Returns the folder where ranks write.
+
+        The start's id keeps two jobs that were given one folder from mixing their files.
+        """
         return self.root / f"{name_of(iteration)}.{self.writer.start_id[:8]}.partial"
 
     def publish(self, whole: Path, iteration: int, lasting: bool, retain: int | None) -> Path:

@@ -47,10 +47,10 @@ class Inert:
         vars(self).update(state if isinstance(state, dict) else {"inert_state": state})
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """So are the items of an unknown kind of dictionary."""
+        """Ignores the items of an unknown kind of dictionary."""
 
     def extend(self, items: Any) -> None:
-        """And those of an unknown kind of list."""
+        """Ignores the items of an unknown kind of list."""
 
 
 class _Dictionary(dict[Any, Any]):

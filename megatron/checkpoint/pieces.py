@@ -69,7 +69,7 @@ class Stored:
         return cls.whole(shape, dtype, lambda: torch.zeros((), dtype=dtype).expand(shape))
 
     def checked(self, name: str, most_bytes: int) -> "Stored":
-        """For a description that comes from a file. `most_bytes` is the size of the files that hold its values."""
+        """Checks a description that comes from a file. `most_bytes` is the size of the files that hold its values."""
         boxes = [((0,) * len(self.shape), self.shape), *((piece.start, piece.size) for piece in self.pieces)]
         inside = all(
             type(first) is type(count) is int and 0 <= first <= first + count <= whole
@@ -81,7 +81,7 @@ class Stored:
         return self
 
     def near(self, first: int, count: int) -> Iterable[Piece]:
-        """At least the pieces that have some of these rows."""
+        """Returns at least the pieces that have some of these rows."""
         return self.pieces.over(first, first + count) if isinstance(self.pieces, ByRows) else self.pieces
 
     def rows(self, first: int, count: int) -> "Stored":

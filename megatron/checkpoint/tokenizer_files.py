@@ -32,7 +32,7 @@ HUGGING_FACE_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges
 
 
 def _stored_names(tokenizer_type: str) -> dict[str, str]:
-    """For each flag that names a file, that file's name in a checkpoint. "" is the folder itself."""
+    """Returns, for each flag that names a file, that file's name in a checkpoint. "" is the folder itself."""
     return {
         "GPT2BPETokenizer": {"vocab_file": "vocab.json", "merge_file": "merges.txt"},
         "HuggingFaceTokenizer": {"tokenizer_model": ""},
@@ -42,7 +42,7 @@ def _stored_names(tokenizer_type: str) -> dict[str, str]:
 
 
 def settings_folder(config: TokenizerConfig) -> Path | None:
-    """For a tokenizer that is named by a file: the folder whose settings are its own."""
+    """Returns the folder with the settings of a tokenizer that is named by a file."""
     for field, name in _stored_names(config.tokenizer_type).items():
         if (path := Path(getattr(config, field) or "")).is_file() and name in ("", path.name):
             return path.parent

@@ -54,7 +54,7 @@ class Writer:
             raise self._in_use(self.successor)
 
     def visible(self) -> bool:
-        """On any rank: whether its folder is the one that this job holds."""
+        """Says, on any rank, whether its folder is the one that this job holds."""
         with suppress(OSError):
             os.listdir(self.path.parent)  # makes NFS forget that a name was missing
             return self._ours(self._look())

@@ -101,7 +101,7 @@ class CheckpointConfig:
 
     @property
     def supplies_model(self) -> bool:
-        """Whether the model's flags may be left out, because what is loaded gives them."""
+        """Says whether the model's flags may be left out, because what is loaded gives them."""
         named = [text for text in (self.load, self.pretrained_checkpoint) if text]
         hugging_face = any(
             (may_mean_the_hub(text) and not self.is_save(text)) or os.path.isfile(os.path.join(text, "config.json"))

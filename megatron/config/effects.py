@@ -31,7 +31,7 @@ class _Joined:
 
 
 def affecting(subject: Subject, *sections: Any) -> dict[str, Effect]:
-    """By the name of the field."""
+    """Returns the flags' effects on this subject, by the name of the field."""
     effects = {each.name: each.metadata.get("affects") for section in sections for each in fields(section)}
     return {name: effect for name, effect in effects.items() if effect and effect.on == subject}
 

@@ -89,7 +89,10 @@ class Layout:
 
     @property
     def dispatch_axes(self) -> Axes:
-        """Those along which a token travels to its experts. Unfolded, the other ETP ranks send it themselves."""
+        """Returns the axes along which a token travels to its experts.
+
+        Unfolded, the other ETP ranks send it themselves.
+        """
         return ("etp", "ep") if self.folded else ("ep",)
 
     @cached_property
@@ -148,7 +151,10 @@ class Layout:
         return tuple(f"dense_{axis}" for axis in axes) if self.folded else axes
 
     def bucket_axes(self, kind: WeightClass) -> tuple[Axes, ...]:
-        """Those of both kinds that have several ranks. Classes that agree in them share a bucket."""
+        """Returns the shard axes and the replica axes that have several ranks.
+
+        Classes that agree in them share a bucket.
+        """
         kinds = self.shard_axes(kind), self.replica_axes(kind)
         return tuple(tuple(axis for axis in axes if self.size((axis,)) > 1) for axes in kinds)
 

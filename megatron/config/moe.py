@@ -81,7 +81,7 @@ class MoEConfig:
 
     @property
     def balancing_loss(self) -> str | None:
-        """aux_loss or seq_aux_loss, or None if no such loss counts."""
+        """Returns "aux_loss" or "seq_aux_loss", or None if no such loss counts."""
         kind = self.moe_router_load_balancing_type
         return kind if self.moe_aux_loss_coeff and kind != "none" else None
 

@@ -158,7 +158,7 @@ def title(section: type) -> str:
 
 
 def help_text(about: str, sections: Iterable[type], topic: Sequence[str] = ()) -> str:
-    """With a `topic`, only the flags whose group, name or help has one of its words."""
+    """Returns the help. With a `topic`, it has only the flags whose group, name or help has one of its words."""
     width = max(min(shutil.get_terminal_size((120, 24)).columns, 120), 80)
     blocks = [] if topic else [about.strip()]
     for section in sections:

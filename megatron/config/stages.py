@@ -44,7 +44,7 @@ class Stages(NamedTuple):
         return cls(ranks, layers, chunks or 1, (first, last), counted, layout)
 
     def places(self) -> list[int]:
-        """Of each rank: its layers, and what is counted as one."""
+        """Counts each rank's layers, and what is counted as one."""
         held = {rank: count for rank, count in zip((0, self.ranks - 1), self.ends) if count}
         free = [rank for rank in range(self.ranks) if rank not in held]
         rest = self.layers + sum(self.counted) - sum(held.values())
@@ -122,7 +122,7 @@ def layout_problems(config: Config) -> Iterator[str]:
 
 
 def size_problems(config: Config) -> Iterator[str]:
-    """Those that another number of pipeline ranks could cure."""
+    """Yields the problems that another number of pipeline ranks could cure."""
     stages, interleaving = Stages.of(config), _spelt(config, *INTERLEAVING)
     ranks, layers, ends = stages.ranks, stages.layers, [count for count in stages.ends if count]
     size, counted = f"--pipeline-model-parallel-size {ranks}", sum(stages.counted)

@@ -25,7 +25,7 @@ class Word:
 
     @property
     def plain(self) -> bool:
-        """Whether a message can show it as it is."""
+        """Says whether a message can show it as it is."""
         return self.text.isprintable() and len(self.text) < 500
 
     @property

@@ -73,7 +73,10 @@ class IndexCache:
         self.notices += [] if notice in self.notices else [notice]
 
     def _load(self, path: Path, count: int) -> Arrays | None:
-        """None if the entry is missing or damaged. A damaged one is removed, to make room for a good one."""
+        """Returns the entry's arrays, or None if it is missing or damaged.
+
+        A damaged one is removed, to make room for a good one.
+        """
         try:
             with open(path, "rb") as file:
                 stat = os.fstat(file.fileno())
@@ -88,7 +91,10 @@ class IndexCache:
 
 
 def _checksum(file: BinaryIO, path: Path, size: int) -> bytes:
-    """Of the entry's name and its first `size` bytes. Read, not mapped: a bad disk is then an error, not SIGBUS."""
+    """Hashes the entry's name and its first `size` bytes.
+
+    They are read, not mapped: a bad disk is then an error, not SIGBUS.
+    """
     digest = xxhash.xxh3_64(path.name.encode())
     file.seek(0)
     for at in range(0, size, BLOCK):

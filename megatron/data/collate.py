@@ -135,7 +135,7 @@ class Collator:
         return tokens & beside_tokens, labels & (tokens | np.append(labels[1:], True))
 
     def _lengths(self, item: Any, name: str) -> np.ndarray:
-        """Of the sample's documents, and of what fills it up."""
+        """Returns the lengths of the sample's documents, and of what fills it up."""
         if isinstance(item, Sample):
             return np.array([*(excerpt.count for excerpt in item.excerpts), item.filler])
         if not isinstance(item, Mapping) or BOUNDS not in item:

@@ -110,7 +110,7 @@ class TokenFile:
         return len(self.bounds) - 1
 
     def document_of(self, sequence: int) -> int:
-        """Not `searchsorted`, which would copy the whole unaligned array."""
+        """Finds a sequence's document without `searchsorted`, which would copy the whole unaligned array."""
         return bisect_right(self.bounds, sequence) - 1
 
     def start(self, sequence: int) -> int:

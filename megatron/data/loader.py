@@ -223,7 +223,7 @@ class Data:
         return Loader(part, samples, sampler, self._collate, self._dp_rank, self._device, once)
 
     def describe(self, consumed: int) -> dict[str, Any]:
-        """For the checkpoint, as JSON: what fixes the training order, and where each dataset stands."""
+        """Returns the checkpoint's record, as JSON: what fixes the training order, and where each dataset stands."""
         if self._plan is None or self.train is None:
             return self._saved
         plan = self._plan
@@ -255,7 +255,7 @@ def _fits(dataset: object) -> bool:
 
 
 def in_turns(peers: HostGroup, hosts: Sequence[str], build: Callable[[], T]) -> T:
-    """Collective. Rank 0 calls `build`, then the first rank of each other host, then the rest.
+    """Rank 0 calls `build`, then the first rank of each other host, then the rest. Every rank must call it.
 
     Each finds the earlier ones' caches if it shares their disk, so an index is built once per disk and not once per
     rank. A `UserError` on any rank is raised on all of them.

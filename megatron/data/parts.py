@@ -49,7 +49,7 @@ class Parts:
 
     @property
     def files(self) -> list[TokenFile]:
-        """Those that the parts built so far read."""
+        """Returns the files that the datasets built so far read."""
         return [] if self._config.mock_data else list(self._sources.files.values())
 
     def plan(self, origin: str, request: int) -> Plan:

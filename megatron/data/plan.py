@@ -142,7 +142,7 @@ class Plan:
         return replace(plan, datasets=datasets, resting=resting), count(consumed)
 
     def _lasting_changes(self, saved: "Plan") -> list[str]:
-        """After these, a position in a dataset's stream no longer means anything."""
+        """Lists the changes after which a position in a dataset's stream no longer means anything."""
         names = {"origin": "the data", "seed": "--seed", "seq_length": "--seq-length", "sampler": "--dataloader-type"}
         found = [
             f"{name} was {getattr(saved, field)} and is {getattr(self, field)}"

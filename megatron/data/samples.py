@@ -94,7 +94,7 @@ class FileSamples:
 
 
 class WholeFiles:
-    """For `--full-validation`: each file in its own order, so that every token but its first is a label once.
+    """Reads each file in its own order, for `--full-validation`, so that every token but its first is a label once.
 
     Window k of a file is the `seq_length + 1` tokens from position `k * seq_length`, as in training, but unshuffled.
     The last window is filled up with tokens that take no part in the loss. There is no index to build.

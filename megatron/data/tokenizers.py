@@ -231,7 +231,10 @@ def add_named_tokens(model: Any, settings: dict[str, Any]) -> None:
 
 
 def _class_of(settings: dict[str, Any], family: dict[str, Any], source: str) -> str:
-    """Which class `transformers` makes of a vocab.json and a merges.txt. `family` is the model's config.json."""
+    """Names the class that `transformers` makes of a vocab.json and a merges.txt.
+
+    `family` is the model's config.json.
+    """
     named, model_type = settings.get("tokenizer_class") or family.get("tokenizer_class"), family.get("model_type") or ""
     if model_type == "qwen2" or (model_type.startswith("qwen") and not named):
         return "Qwen2Tokenizer"

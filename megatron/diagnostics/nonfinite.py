@@ -37,7 +37,7 @@ def is_fatal(result: StepResult, config: Config) -> bool:
 
 
 def explain(job: Job, batches: Sequence[Batch], iteration: int, result: StepResult) -> UserError:
-    """Collective. The same error on every rank."""
+    """Returns an error that explains the NaN or infinity, the same on every rank. Every rank must call it."""
     engine = job.engine
     what = f"loss is {result.loss}" if not math.isfinite(result.loss) else f"gradient norm is {result.grad_norm}"
     fault = f"The {what} at iteration {iteration}, and the update was not applied."

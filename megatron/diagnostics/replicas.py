@@ -55,7 +55,10 @@ def disagreement(ranks: Sequence[Mapping[Key, int]], hosts: Sequence[str]) -> st
 
 
 def check_replicas(state: State, host_group: HostGroup, hosts: Sequence[str], iteration: int) -> None:
-    """Collective. Raises on every rank if any replica differs. Only the hashes of tensors that do are collected."""
+    """Raises on every rank if any replica differs.
+
+    Only the hashes of tensors that do are collected. Every rank must call it.
+    """
     own, terms = hashes(state)
     odd = host_group.share({name for name, total in (host_group.reduce(terms, _summed) or {}).items() if total})
     tables = host_group.collect({key: value for key, value in own.items() if key[0] in odd})

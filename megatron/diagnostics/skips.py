@@ -39,7 +39,10 @@ class Skips:
         return []
 
     def at_end(self, iteration: int, never_updated: bool) -> list[str]:
-        """For a job too short to reach the limits. `never_updated`: the run is over, without one update in all."""
+        """Reports the skips of a job too short to reach the limits.
+
+        `never_updated` says that the run is over, without one update in all.
+        """
         if self.updates or not self.in_a_row:
             return []
         if never_updated and self.at_floor and self.may_stop:

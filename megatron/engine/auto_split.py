@@ -54,7 +54,7 @@ def race(
 
 
 def times_splits(config: Config, device: torch.device) -> bool:
-    """Whether the job's split is `auto`."""
+    """Says whether the job's split is `auto`."""
     dim = config.parallel.input_split_dim
     return dim == "auto" or (
         device.type == "cuda" and Overlap(config, Layout.of(config, config.world_size)).timed_on_gpus

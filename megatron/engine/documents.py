@@ -33,7 +33,7 @@ class DocumentPadding:
 
     @property
     def too_costly(self) -> bool:
-        """Whether eager passes, which use each batch's own limits, would be faster."""
+        """Says whether eager passes, which use each batch's own limits, would be faster."""
         if self.limits is None:
             return False
         return self._heads * self.limits.documents * math.ceil(self.limits.length / 128) > MOST_BLOCKS

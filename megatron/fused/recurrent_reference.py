@@ -153,7 +153,7 @@ class _Chunks:
         self.kept = self.entering[..., -1:, :]
 
     def cut(self, x: Tensor) -> Tensor:
-        """From [b, s, heads, width] to [n, b, heads, t, width]. Zeros fill the last chunk, and change no state."""
+        """Cuts [b, s, heads, width] into [n, b, heads, t, width]. Zeros fill the last chunk, and change no state."""
         if padding := -self._length % self.size:
             x = F.pad(x, (0, 0, 0, 0, 0, padding))
         return x.unflatten(1, (-1, self.size)).permute(1, 0, 3, 2, 4).contiguous().to(self._dtype)

@@ -92,7 +92,7 @@ def norm(kernel: NormKernel, x: Tensor, weights: NormWeights) -> Tensor:
 
 
 def add(x: Tensor | None, branch: Tensor, dropout: Dropout | None) -> Tensor:
-    """x + dropout(branch)"""
+    """Returns x + dropout(branch)."""
     if dropout is not None:
         branch = _Dropped.apply(branch, kept(branch, dropout), 1 / (1 - dropout.rate))
     return branch if x is None else x + branch

@@ -50,13 +50,17 @@ class Agreement:
     timeout: timedelta
 
     def on_job(self, config: Config) -> None:
-        """Collective, as are the others. Flags that we ignore, such as --local-rank, are not in the configuration."""
+        """Compares the ranks' flags and software.
+
+        Every rank must call it, and the other methods. Flags that we ignore, such as --local-rank, are not in the
+        configuration.
+        """
         if self.place.world_size > 1:
             self.require("flags", _flags(config), "Give every node the same flags.")
             self.require("software", _software(), "Install the same on every node, and check that each sees its GPUs.")
 
     def on_model(self, config: Config, tokenizer: Tokenizer) -> None:
-        """By now a checkpoint may have supplied flags."""
+        """Compares the ranks again, since a checkpoint may have supplied flags by now."""
         if self.place.world_size > 1:
             facts = {"size": tokenizer.size, "end of document": tokenizer.eod, "padding": tokenizer.pad}
             shown = {f"its {name}": str(value) for name, value in facts.items()}

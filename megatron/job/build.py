@@ -87,7 +87,7 @@ def prepare(
     recipe: Recipe,
     datasets: Sequence[MapDataset | None] | None,
 ) -> Job:
-    """Collective. Whatever can refuse the job quickly comes before the model is built."""
+    """Builds the job. Whatever can refuse the job quickly comes before the model is built. Every rank must call it."""
     checkpoints = Checkpoints.find(config.replace(**recipe.names))
     tokenizer = build_tokenizer(checkpoints.tokenizer_flags)
     config = checkpoints.fit_vocabulary(tokenizer.size)

@@ -202,7 +202,7 @@ class Checkpoints:
         )
 
     def _check_order(self, source: Source, engine: Engine) -> None:
-        """For checkpoints from Megatron. Ours carry a record that the data loader checks."""
+        """Checks the sample order of a checkpoint from Megatron. Ours carry a record that the data loader checks."""
         timetable = Timetable(self.config.run, self.config.model.seq_length, engine.mesh.dp.size)
         changes = "; ".join(megatron_order_changes(source, self.config, timetable.train_samples))
         if changes and not self._flags.allow_data_change:

@@ -17,7 +17,7 @@ from megatron.spec.weights import Weight
 
 
 def with_predictions_of(config: Config, source: Source) -> Source:
-    """Without the layers past the job's count, and with initial values for those past its own."""
+    """Returns the source without the layers past the job's count, and with initial values for those past its own."""
     saved, wanted, first = source.model.mtp_num_layers or 0, config.model.mtp_num_layers or 0, config.model.num_layers
     if saved == wanted:
         return source

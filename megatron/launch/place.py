@@ -37,7 +37,7 @@ class Place:
 
     @property
     def one_machine(self) -> bool:
-        """Whether all ranks are on this machine. The job then listens on the loopback address only."""
+        """Says whether all ranks are on this machine. The job then listens on the loopback address only."""
         return self.master == LOOPBACK
 
 

@@ -59,7 +59,10 @@ def open_store(place: Place, timeout_s: float) -> dist.Store:
 
 
 def start(config: Config, store: dist.Store | None = None) -> torch.device:
-    """Collective. A default group that already exists is kept."""
+    """Starts this rank, and returns its device.
+
+    A default group that already exists is kept. Every rank must call it.
+    """
     place = locate()
     if place.one_machine:
         keep_to_loopback(os.environ)

@@ -76,7 +76,9 @@ def compute_dtype(config: Config) -> torch.dtype:
 def choose_kernels(
     config: Config, device: torch.device, agree: Agree = lambda failure: failure, rank: int = 0
 ) -> Kernels:
-    """Collective, through `agree`: ranks that repeat a weight stay identical only if they run the same kernels."""
+    """Chooses the kernels. Every rank must call it, since it calls `agree`: ranks that repeat a weight stay identical
+    only if they run the same kernels.
+    """
     compute, notices = config.compute, [_attention_notice(config, device)]
     if compute.fp8_format and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         name = torch.cuda.get_device_name(device)
@@ -175,7 +177,7 @@ def fused(config: Config) -> Kernels:
 
 
 def fused_failure(config: Config, device: torch.device, rank: int = 0) -> str | None:
-    """Why this rank cannot use the fused kernels."""
+    """Returns the reason why this rank cannot use the fused kernels, or None."""
     try:
         from domino.fused.common import INTERPRETED
 

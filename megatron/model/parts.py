@@ -54,7 +54,10 @@ class Norm(Parameters):
 
 
 class StreamNorm(Norm):
-    """For a user's block, which may call it on a stream that is cut by columns. Nothing overlaps that gather."""
+    """This is the norm of a user's block, which may call it on a stream that is cut by columns.
+
+    Nothing overlaps that gather.
+    """
 
     def __init__(self, parts: Parts, spec: NormSpec) -> None:
         super().__init__(parts, spec)

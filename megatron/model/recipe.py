@@ -40,13 +40,13 @@ class Recipe:
 
     @property
     def names(self) -> dict[str, str | None]:
-        """As fields of `Config`."""
+        """Returns the names of the block and the loss, as fields of `Config`."""
         block = None if self.block is Block else _name(self.block)
         return {"own_block": block, "own_loss": None if self.loss is None else _name(self.loss)}
 
 
 def _name(part: Any) -> str:
-    """Without its module, which depends on how the program was started."""
+    """Names a part without its module, which depends on how the program was started."""
     if not isinstance(part, partial):
         return getattr(part, "__name__", type(part).__name__)
     given = [*(("", value) for value in part.args), *sorted((f"{key}=", value) for key, value in part.keywords.items())]

@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Where a piece lies among its owner's batches."""
+    """Says where a piece lies among its owner's batches."""
 
     batch: int
     matrix: int
@@ -78,7 +78,10 @@ class Round:
 
 
 def plan(pieces: Sequence[Piece], mesh: Mesh, split_qkv: bool) -> list[list[Round]]:
-    """Collective. The rounds of each team that this rank is in. `pieces` includes those of no rows."""
+    """Returns the rounds of each team that this rank is in.
+
+    `pieces` includes those of no rows. Every rank must call it.
+    """
     held = {kind: [piece for piece in pieces if piece.slot.rectangle.zero_class == kind] for kind in WEIGHT_CLASSES}
     digests = [_digest(held[kind], mesh.replicas[kind].rank) for kind in WEIGHT_CLASSES]
     everyones = _swap(mesh.world, [digests], mesh.device)
@@ -167,7 +170,7 @@ def _pieces_of(
 def _traffic(
     spans: list[tuple[int, bool, Span]], windows: list[tuple[int, bool, Window]], ranks: int, every: bool
 ) -> Traffic:
-    """Of `every` piece, or of those that are sent to their owner."""
+    """Returns the traffic of `every` piece, or of those that are sent to their owner."""
     traffic = Traffic([], [0] * ranks, [], [0] * ranks)
     for owner, sent, span in spans:
         if every or sent:

@@ -32,7 +32,7 @@ from megatron.parallel.mesh import Mesh
 
 class Muon:
     def __init__(self, config: OptimizerConfig, pieces: Sequence[Piece], mesh: Mesh, wide: torch.dtype) -> None:
-        """Collective. `wide` is the master weights' type."""
+        """Every rank must make one. `wide` is the master weights' type."""
         self._config, self._pieces, self._mesh, self._wide = config, pieces, mesh, wide
         self._narrow = newton_schulz.iteration_dtype(config, wide)
         self._polynomials = newton_schulz.polynomials(config)
@@ -123,7 +123,10 @@ def _cut(flat: Tensor, windows: Sequence[Window]) -> list[Tensor]:
 def _descend(
     xs: list[Tensor], along: list[Tensor], rate: float, decay: float, skip: Tensor, *, ascend: bool = False
 ) -> None:
-    """x -= rate (along + decay x), or with -along, unless `skip`. SGD's kernel does that to many tensors at once."""
+    """Computes x -= rate (along + decay x), or with -along, unless `skip`.
+
+    SGD's kernel does that to many tensors at once.
+    """
     private.fused_sgd_(
         xs,
         along,

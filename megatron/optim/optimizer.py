@@ -51,7 +51,10 @@ class _Moments:
 
 class Optimizer:
     def __init__(self, config: Config, store: Store, adamw: AdamW, joins_spans: bool) -> None:
-        """Collective. With `joins_spans`, neighbouring weights of a kind, and the zeros between, make one span."""
+        """Every rank must make one.
+
+        With `joins_spans`, neighbouring weights of a kind, and the zeros between, make one span.
+        """
         self._config, self._store = config.optimizer, store
         self._kernel = adamw if self._config.method != "sgd" else self._sgd
         self.steps = 0  # successful updates

@@ -13,7 +13,7 @@ LIMIT = 0.01  # of the result's norm: about a code's step, since a rounding may 
 
 
 def choose_codec(config: Config, device: torch.device, agree: Callable[[str | None], str | None]) -> tuple[Codec, str]:
-    """Collective, through `agree`. Also returns a start-up line, which may be empty."""
+    """Returns the codec and a start-up line, which may be empty. Every rank must call it, since it calls `agree`."""
     asked = config.compute.fused_kernels
     if config.compute.fp64 or asked not in {"cuda": ("auto", "on"), "meta": ()}.get(device.type, ("on",)):
         return Codec(convert), ""

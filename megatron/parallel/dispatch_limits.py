@@ -85,7 +85,7 @@ class DispatchLimits:
 
     @property
     def unsettled(self) -> bool:
-        """Whether this step should run eagerly."""
+        """Says whether this step should run eagerly."""
         return self._steps < self._eager_until
 
     def end_step(self) -> bool:

@@ -92,7 +92,10 @@ class CountedDispatch(TokenDispatch):
 
 @cache
 def side_stream(device: torch.device) -> torch.cuda.Stream | None:
-    """None also on a GPU with one hardware queue, where a late launch would start behind all that came before."""
+    """Returns a stream for deferred collectives, or None on a CPU.
+
+    It is None also on a GPU with one hardware queue, where a late launch would start behind all that came before.
+    """
     queues = device.type == "cuda" and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") != "1"
     return torch.cuda.Stream(device, priority=-1) if queues else None
 

@@ -96,12 +96,12 @@ class HostGroup:
         return self.reduce([value], _joined) or []
 
     def gather(self, numbers: Sequence[float]) -> list[list[float]]:
-        """As `collect`, and quick enough for every step."""
+        """Collects numbers as `collect` does, and is quick enough for every step."""
         table = self.reduce(array("d", numbers).tobytes(), b"".join)
         return memoryview(table).cast("d", (self.size, len(numbers))).tolist() if table else []  # type: ignore[return-value]
 
     def first(self, value: T) -> T | None:
-        """On all ranks, the lowest rank's value that is true."""
+        """Returns, on all ranks, the lowest rank's value that is true."""
         return self.share(self.reduce(value or None, lambda values: next(filter(None, values), None)))
 
     def together(

@@ -37,7 +37,7 @@ class Shard:
 
     @property
     def index(self) -> tuple[slice, ...]:
-        """Where the rectangle lies in the logical tensor."""
+        """Says where the rectangle lies in the logical tensor."""
         return tuple(slice(start, start + size) for start, size in zip(self.start, self.tensor.shape))
 
 

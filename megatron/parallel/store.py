@@ -61,7 +61,9 @@ class Store:
         self.master_changed()
 
     def _find_partial_grads(self) -> list[tuple[int, list[Tensor]]]:
-        """For each group over which some gradients are partial sums, its place in the mesh and those gradients."""
+        """Returns, for each group over which some gradients are partial sums, its place in the mesh and those
+        gradients.
+        """
         slots = sorted(self.slots(), key=lambda found: (found[1].rectangle.name, found[1].rows.start))
         found = [
             (index, [bucket.grad_shard[slot.owned] for bucket, slot in slots if group.name in slot.rectangle.sums])

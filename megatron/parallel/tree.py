@@ -18,10 +18,10 @@ def teams_of(rank: int, size: int) -> list[range]:
 
 
 def collector_of(rank: int, size: int) -> int:
-    """Of any rank but 0."""
+    """Returns the rank to which this one reports. Rank 0 has none."""
     return teams_of(rank, size)[-1][0]
 
 
 def reporting_to(rank: int, size: int) -> list[int]:
-    """In order. Each stands for the ranks up to the next."""
+    """Returns the ranks that report to this one, in order. Each stands for the ranks up to the next."""
     return [other for team in teams_of(rank, size) if team[0] == rank for other in team[1:]]

@@ -63,7 +63,9 @@ class ChannelExchange:
     """The same trade for a sublayer whose heads differ in width. No codec rounds it, since a block would mix tokens."""
 
     def __init__(self, cp: Group, columns: Sequence[Tensor], outputs: Sequence[int]) -> None:
-        """For each rank: the columns of the input that it needs, and how many columns of the output it makes."""
+        """The arguments give, for each rank, the columns of the input that it needs, and how many columns of the output
+        it makes.
+        """
         self._cp, self._columns, self._outputs = cp, columns, outputs
 
     def to_heads(self, x: Tensor, tokens: Sequence[int]) -> Step[Tensor]:

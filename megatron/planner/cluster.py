@@ -74,11 +74,11 @@ class Cluster:
 
     @property
     def text(self) -> str:
-        """As `read_cluster` takes it."""
+        """Returns the text that `read_cluster` takes."""
         return json.dumps(asdict(self), indent=1) + "\n"
 
     def collective(self, layout: Layout, axes: Axes, sent: float, count: float = 1, *, ring: bool = True) -> Transfer:
-        """Of `count` collectives over `axes`, in which a rank sends `sent` bytes in all.
+        """Returns the time of `count` collectives over `axes`, in which a rank sends `sent` bytes in all.
 
         A ring leaves a node through the network cards of all its ranks there. An all-to-all sends each part directly.
         """

@@ -59,7 +59,7 @@ def _in_order(task: Task, schedule: Schedule) -> list[Visit]:
 
 
 class _Weights:
-    """Which units' whole weights are here or on their way, and for whom."""
+    """Tracks which units' whole weights are here or on their way, and for whom."""
 
     def __init__(self, schedule: Schedule, sharing: Sharing) -> None:
         self._schedule, self._sharing = schedule, sharing

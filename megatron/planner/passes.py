@@ -120,7 +120,7 @@ def _has_rest(unit: Unit) -> bool:
 
 
 def device_seconds(work: Work, cluster: Cluster) -> dict[str, float]:
-    """Of both passes. On a GPU the host's part is only what the device waits for."""
+    """Returns the time of both passes, by part. On a GPU the host's part is only what the device waits for."""
     element, memory, operator = work.load.element, cluster.memory_bandwidth * 1e9, cluster.operator_us / 1e6
     slowdown = (FULL_PRECISION if element > 2 else 1) if cluster.on_gpu else max(element / 4, 1)
     return {
@@ -152,7 +152,7 @@ def _add(
 
 
 def _exchanges(numbers: Counter[str], work: Work, cluster: Cluster) -> Iterator[_Exchange]:
-    """Also adds what launching them, and any codec, costs to `work`."""
+    """Yields the collectives. It also adds what launching them, and any codec, costs to `work`."""
     load = work.load
     for axis, size in activation_bytes(load, numbers).items():
         if size:

@@ -51,7 +51,10 @@ class Candidate:
         return RankPlan.all_of(self.config, self.layout, spec=self._spec, gpu=self.cluster.on_gpu)
 
     def peaks(self) -> Iterator[float]:
-        """Of ranks with the same units and postponed gradients, the first has the most micro-batches open."""
+        """Yields the ranks' peak memory.
+
+        Of ranks with the same units and postponed gradients, the first has the most micro-batches open.
+        """
         postponed = schedule_of(self.config, self.layout, self.cluster.on_gpu).postponed
         for rank in self.ranks:
             key = rank.load.tp_rank, rank.shape, postponed[rank.pp_rank : rank.pp_rank + 1]
@@ -65,7 +68,7 @@ class Candidate:
 
     @property
     def can_pair(self) -> bool:
-        """Whether it has collectives to hide, and a second micro-batch to hide them under."""
+        """Says whether it has collectives to hide, and a second micro-batch to hide them under."""
         return self.ranks[0].microbatches > 1 and Overlap(self.config, self.layout).communicates
 
     @cached_property
@@ -208,7 +211,7 @@ class Search:
         return candidate.peak <= self._room
 
     def _first_ways(self, sized: Candidate) -> Iterator[Candidate]:
-        """For each kind of recompute, the lowest ZeRO stage that fits, until that is the first."""
+        """Yields, for each kind of recompute, the lowest ZeRO stage that fits, until that is the first."""
         plain = sized.changed(**_sharded(sized), **_sliced(sized, 1))
         zero = _zero_stages(sized)
         if not self._fits(leanest := plain.changed(zero_stage=zero[-1], recompute_granularity="full")):

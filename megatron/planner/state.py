@@ -55,7 +55,10 @@ class State(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def buckets_of(unit: Unit, layout: Layout, tp_rank: int, only: WeightClass | None = None) -> list[BucketPlan]:
-    """On the EP rank with the most experts. With `only`, that class's part, as if it had a bucket to itself."""
+    """Returns a unit's buckets on the EP rank with the most experts.
+
+    With `only`, it returns that class's part, as if it had a bucket to itself.
+    """
     groups: dict[tuple[tuple[Axes, ...], bool], list[tuple[Rectangle, ...]]] = {}
     for parameter in placed(unit, layout, tp_rank):
         if only in (None, parameter[0].zero_class):

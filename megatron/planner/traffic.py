@@ -48,7 +48,7 @@ def axes_of(layout: Layout) -> dict[str, Axes]:
 
 
 def activation_bytes(load: Load, sent: Counter[str]) -> dict[str, float]:
-    """For a micro-batch that exchanges these numbers for each token."""
+    """Returns the bytes, by axis, of a micro-batch that exchanges these numbers for each token."""
     layout, model, coded = load.layout, load.config.model, load.config.compute.compression.activations
     rows = {"TP": _stream_row(load), "CP": model.head_width, "EP": model.hidden_size}
     return {
@@ -58,7 +58,7 @@ def activation_bytes(load: Load, sent: Counter[str]) -> dict[str, float]:
 
 
 def boundary_bytes(load: Load) -> float:
-    """Of a micro-batch, from one stage to the next."""
+    """Returns the bytes that a micro-batch sends from one stage to the next."""
     coded = load.config.compute.compression.activations
     return load.stream / load.stream_element * _bytes(coded, _stream_row(load), load.stream_element)
 
@@ -68,7 +68,7 @@ def partial_sum_bytes(rank: RankPlan) -> float:
 
 
 def table_bytes(rank: RankPlan) -> float:
-    """Of the embedding's gradient, between the pipeline's ends."""
+    """Returns the bytes of the embedding's gradient that travel between the pipeline's ends."""
     if not rank.config.model.embeds_at_both_ends or rank.first == rank.last:
         return 0
     (words, hidden), shards = rank.spec.embedding.words.shape, rank.layout.size(rank.layout.shard_axes("dense"))
@@ -81,7 +81,7 @@ def _stream_row(load: Load) -> int:
 
 
 def weight_traffic(rank: RankPlan, only: WeightClass | None = None) -> float:
-    """Of weights and gradients, over the data-parallel ranks."""
+    """Returns the bytes of weights and gradients that travel over the data-parallel ranks."""
     schedule, counts = schedule_of(rank.config, rank.layout, rank.load.gpu), Counter[tuple[str, int]]()
     for current, times in _rounds(rank):
         for item in moves_of(current, schedule, rank.sharing):
@@ -98,7 +98,7 @@ def weight_traffic(rank: RankPlan, only: WeightClass | None = None) -> float:
 
 
 def bucket_bytes(rank: RankPlan, bucket: BucketPlan) -> tuple[float, float, float]:
-    """Of a gather of its weights, a scatter of its gradients, and their sum over the replicas."""
+    """Returns the bytes of a bucket's gather of weights, its scatter of gradients, and their sum over replicas."""
     load, sent = rank.load, bucket.shard * (bucket.shards - 1)
     if bucket.frozen:
         return sent * load.element, 0, 0
@@ -108,7 +108,7 @@ def bucket_bytes(rank: RankPlan, bucket: BucketPlan) -> tuple[float, float, floa
 
 
 def _bytes(coded: bool, row: int, exact: int) -> float:
-    """Of one number on the link."""
+    """Returns the bytes of one number on the link."""
     return coded_width(row) / row if coded else exact
 
 

@@ -15,7 +15,7 @@ CODEC = Kernel(24, 30, 3)  # to 8 bits and back
 
 
 def work_of(part: Branch | Unit, load: Load) -> Work:
-    """For a layer, only what lies outside its branches."""
+    """Returns a part's work. For a layer, that is only what lies outside its branches."""
     work = Work(load)
     if isinstance(part, EmbeddingSpec):
         work.run(LOOKUP, part.words.shape[1] * load.column, times=len(part.parameters()))
@@ -33,7 +33,7 @@ def work_of(part: Branch | Unit, load: Load) -> Work:
 
 
 def operators_of(config: Config) -> float:
-    """Of a micro-batch on one rank. The self-check divides the host's time by this."""
+    """Counts the operators of a micro-batch on one rank. The self-check divides the host's time by this."""
     (rank,) = RankPlan.all_of(config, Layout.of(config, 1))
     branches = [branch for unit in rank.order if isinstance(unit, LayerSpec) for branch in unit.branches]
     parts: list[Branch | Unit] = [*rank.order, *branches]

@@ -82,7 +82,9 @@ class Span:
 
 
 def is_compressed(path: Path, head: bytes) -> bool:
-    """By its first bytes too: a pipe has no extension, and a download may have lost it."""
+    """Says whether a file is compressed, going by its first bytes too: a pipe has no extension, and a download may have
+    lost it.
+    """
     return path.suffix.lower() in COMPRESSED or head.startswith(SIGNATURES)
 
 
@@ -107,7 +109,10 @@ def _in_folder(folder: Path, wanted: Format | None) -> list[Path]:
 
 
 def find_inputs(flags: InputFlags, origin: str = "--input") -> list[Span]:
-    """In the order given. A glob's matches and a folder's files are sorted as strings, as Megatron's merge does."""
+    """Returns the inputs in the order given.
+
+    A glob's matches and a folder's files are sorted as strings, as Megatron's merge does.
+    """
     paths: dict[str, Path] = {}
     for word in flags.input:
         matches = [word] if os.path.lexists(word) else sorted(glob.glob(os.path.expanduser(word), recursive=True))
@@ -130,7 +135,7 @@ def find_inputs(flags: InputFlags, origin: str = "--input") -> list[Span]:
 
 
 def _has_lines(span: Span, flags: InputFlags) -> bool:
-    """Whether every newline byte of the file ends a document."""
+    """Says whether every newline byte of the file ends a document."""
     with open(span.path, "rb") as file:
         head = file.read(4096)
     if not flags.utf8 or is_compressed(span.path, head) or span.format == "parquet":

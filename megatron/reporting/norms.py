@@ -24,7 +24,10 @@ def zeros(tensor: Tensor) -> Tensor:
 
 
 def by_layer(shards: Iterable[Shard], measure: Callable[[Tensor], Tensor], host_group: HostGroup) -> dict[str, float]:
-    """Collective. Sums `measure` over each layer's values, replicas counted once. Only the last rank gets it."""
+    """Sums `measure` over each layer's values, replicas counted once.
+
+    Only the last rank gets it. Every rank must call it.
+    """
     own = [shard for shard in shards if shard.primary and shard.trained]
     values = torch.stack([measure(shard.tensor) for shard in own]).tolist() if own else []
     total = host_group.reduce(_summed([{shard.layer: value} for shard, value in zip(own, values)]), _summed) or {}
@@ -40,7 +43,7 @@ def _summed(tables: list[dict[Layer, float]]) -> dict[Layer, float]:
 
 
 def measure(flags: LoggingConfig, engine: Engine, host_group: HostGroup) -> dict[str, Any]:
-    """Collective. The fields of `Step` that the flags ask for."""
+    """Returns the fields of `Step` that the flags ask for. Every rank must call it."""
     found: dict[str, Any] = {}
     if flags.log_params_norm:
         found["params_norm"] = math.sqrt(sum(by_layer(engine.state()["weight"], squares, host_group).values()))

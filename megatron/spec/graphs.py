@@ -6,7 +6,7 @@ EXPERTS_READ_DEVICE = "experts without the fused kernels read their token counts
 
 
 def obstacle(config: Config) -> str | None:
-    """Why this job must run eagerly, in words that follow "since"."""
+    """Returns the reason why this job must run eagerly, in words that follow "since"."""
     parallel = config.parallel
     unfused = config.compute.fused_kernels == "off" or config.compute.fp64
     # Megatron's spellings do not count: a script that has one has not been told what it would mean for its own code.
@@ -26,7 +26,7 @@ def obstacle(config: Config) -> str | None:
 
 
 def uses_graphs(config: Config) -> bool:
-    """On a GPU, unless start-up finds a reason against."""
+    """Says whether the job runs as CUDA graphs on a GPU, unless start-up finds a reason against."""
     return config.compute.cuda_graphs != "off" and obstacle(config) is None
 
 

@@ -59,7 +59,7 @@ class LatentSpec(HeadsSpec):
         return stored + sum(norm.size * load.column + norm.stored(load, norm.size) for norm in self.norms if norm)
 
     def _stays_narrow(self, load: Load) -> bool:
-        """Whether the kernel is cuDNN or FlashAttention, which store DeepSeek's values without padding."""
+        """Says whether the kernel is cuDNN or FlashAttention, which store DeepSeek's values without padding."""
         fused = load.config.compute.attention_backend not in ("unfused", "local", "math", "efficient")
         return load.gpu and load.element == 2 and fused and (self.width, self.value_width) == (192, 128)
 

@@ -22,13 +22,13 @@ class Load:
 
     @cached_property
     def element(self) -> int:
-        """Of weights and activations."""
+        """Returns the bytes of one number of the weights and activations."""
         compute = self.config.compute
         return 2 if compute.bf16 or compute.fp16 else 8 if compute.fp64 else 4
 
     @property
     def wide_element(self) -> int:
-        """Of master weights and the optimizer's moments."""
+        """Returns the bytes of one number of the master weights and the optimizer's moments."""
         return max(self.element, 4)
 
     @property
@@ -63,7 +63,7 @@ class Load:
 
     @property
     def gathers_again(self) -> bool:
-        """Whether a matmul stores only its shard of a gathered input."""
+        """Says whether a matmul stores only its shard of a gathered input."""
         return self.sharding != "none" and not self.config.parallel.keep_gathered_activations
 
     @property
@@ -77,7 +77,7 @@ class Load:
 
     @property
     def splits_sequence(self) -> bool:
-        """Whether any slices are cut along the sequence."""
+        """Says whether any slices are cut along the sequence."""
         return self.config.parallel.input_split_dim == "seq" or self.config.run.micro_batch_size == 1
 
     @property
@@ -90,7 +90,7 @@ class Load:
 
     @cached_property
     def replayed(self) -> bool:
-        """Whether the passes run as CUDA graphs."""
+        """Says whether the passes run as CUDA graphs."""
         return self.gpu and uses_graphs(self.config)
 
     @property

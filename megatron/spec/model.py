@@ -35,7 +35,7 @@ def _normed_input(norm: NormSpec, load: Load, column: int, kept: bool) -> float:
 
 
 class Branch(NamedTuple):
-    """x + dropout(after(sublayer(before(x))))"""
+    """A branch computes x + dropout(after(sublayer(before(x))))."""
 
     before: NormSpec | None
     sublayer: Sublayer
@@ -187,13 +187,16 @@ class ModelSpec:
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
-        """By name, in the order of the forward pass."""
+        """Returns the weights by name, in the order of the forward pass."""
         units: list[Unit] = [self.embedding, *self.layers, self.head]
         return {weight.name: weight for unit in units for stack in unit.parameters() for weight in stack}
 
     @cached_property
     def kinds(self) -> list[LayerSpec]:
-        """For each layer, the first that differs from it only in its names. The planner works each out once."""
+        """Returns, for each layer, the first that differs from it only in its names.
+
+        The planner works each out once.
+        """
         first: dict[object, LayerSpec] = {}
         return [first.setdefault(tuple((vars(each) | {"layer": None}).values()), each) for each in self.layers]
 
@@ -203,7 +206,7 @@ class ModelSpec:
         return list(dict.fromkeys(branch.sublayer for layer in self.layers for branch in layer.branches))
 
     def with_weights(self, own: Mapping[int, tuple[Stack, ...]]) -> "ModelSpec":
-        """With the parameters of a user's blocks, by layer."""
+        """Returns this spec with the parameters of a user's blocks, which `own` has by layer."""
         return replace(self, layers=tuple(replace(each, own=own[i]) for i, each in enumerate(self.layers)))
 
 

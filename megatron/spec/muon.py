@@ -24,7 +24,7 @@ class Matrix(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Of one step of the iteration."""
+        """Returns the FLOPs of one step of the iteration."""
         short, long = sorted(self.shape)
         return 2 * short**2 * (2 * long + short)
 
@@ -33,7 +33,7 @@ Batches = list[list[Matrix]]  # one rank's work in one round. A batch has one sh
 
 
 def is_matrix(weight: Weight) -> bool:
-    """Whether Muon takes it. As in Megatron, it takes routers and learned positions too."""
+    """Says whether Muon takes it. As in Megatron, it takes routers and learned positions too."""
     return weight.role in ("matrix", "table") and len(weight.shape) == 2 and not weight.vocabulary
 
 
@@ -65,7 +65,10 @@ def round_elements(total: int, team: int, replicas: int) -> int:
 
 
 def deal(ordered: Sequence[Matrix], team: int, replicas: int) -> list[dict[tuple[int, int], Batches]]:
-    """For each round, the work of each (replica, rank of its team). A matrix goes to the rank with the fewest FLOPs."""
+    """Returns, for each round, the work of each (replica, rank of its team).
+
+    A matrix goes to the rank with the fewest FLOPs.
+    """
     limit = round_elements(sum(matrix.size for matrix in ordered), team, replicas)
     # Ties go to the next replica before the next rank of a team, which spreads few matrices over many teams.
     loads = [(0, worker) for worker in range(min(team * replicas, len(ordered)))]

@@ -131,7 +131,10 @@ def closes_slot(task: Task) -> bool:
 
 
 def visits(task: Task, schedule: Schedule) -> list[Visit]:
-    """By unit. Weights are gathered one unit ahead of their use, and gradients leave behind their unit."""
+    """Returns a task's visits, by unit.
+
+    Weights are gathered one unit ahead of their use, and gradients leave behind their unit.
+    """
     count, slot, found = schedule.units[task.stage], task.slot, []
     for unit in range(count):
         if task.kind == "forward":
@@ -199,7 +202,10 @@ def order_of(schedule: Schedule, rank: int, count: int) -> Iterator[Round]:
 
 
 def _accumulation(schedule: Schedule, count: int) -> Iterator[Round]:
-    """Without a pipeline. Pairs, and ZeRO's traffic in every micro-batch, overlap one micro-batch with the next."""
+    """Yields the rounds of a step without a pipeline.
+
+    Pairs, and ZeRO's traffic in every micro-batch, overlap one micro-batch with the next.
+    """
     longest = ROUND if schedule.paired or schedule.zero_stage >= 2 else 1
     for own in cut(count, -(-count // longest)):
         # Only a round's first forward and last backward have no partner, and so need slices.

@@ -34,7 +34,7 @@ class Overlap:
 
     @property
     def split(self) -> Split:
-        """As the flags ask, or else the default, which also stands until `auto` has chosen."""
+        """Returns the split that the flags ask for, or else the default, which also stands until `auto` has chosen."""
         dim, rows = self._config.parallel.input_split_dim, self._config.run.micro_batch_size
         if dim is None or dim == "auto":
             dim = "none" if not self.communicates else "batch" if rows > 1 else "seq"

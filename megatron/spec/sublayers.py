@@ -62,7 +62,10 @@ class NormSpec(Part):
         return AffineSpec((gain,), (Weight(f"{self.name}.bias", role="bias", **traits),) if self.centred else ())
 
     def stored(self, load: Load, width: float) -> float:
-        """For `width` numbers a token. A CPU's RMSNorm is several operators, in at least fp32."""
+        """Returns the bytes stored for `width` numbers a token.
+
+        A CPU's RMSNorm is several operators, in at least fp32.
+        """
         return 0 if load.gpu or self.centred else width * load.tokens * (2 * load.wide_element - load.stream_element)
 
 

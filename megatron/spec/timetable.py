@@ -28,7 +28,7 @@ DECAYS: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True)
 class Timetable:
-    """Which samples each iteration takes, and where the run ends."""
+    """Says which samples each iteration takes, and where the run ends."""
 
     run: RunConfig
     seq_length: int
@@ -59,7 +59,7 @@ class Timetable:
         raise AssertionError("the last stretch is endless")
 
     def last_iteration(self, iteration: int = 0, consumed: int = 0) -> int:
-        """Where a run that stands here will end. A resumed run may have had other batch sizes."""
+        """Says where a run that stands here will end. A resumed run may have had other batch sizes."""
         ends = [] if self.run.train_iters is None else [self.run.train_iters]
         if self.run.train_samples is not None:
             ends.append(iteration + self._batches_within(consumed, self.run.train_samples))

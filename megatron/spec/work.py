@@ -50,7 +50,7 @@ class Work:
     stalled: float = 0  # operators
 
     def run(self, kernel: Kernel, size: float, times: float = 1) -> None:
-        """On `size` bytes, in all slices together."""
+        """Adds a kernel that works on `size` bytes, in all slices together."""
         fused = self.load.fused and kernel.fused_passes
         self.moved += times * size * (fused or kernel.passes)
         self.operators += times * self.load.slices * (FUSED_OPERATORS if fused else kernel.operators)

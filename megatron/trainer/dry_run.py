@@ -56,7 +56,7 @@ def dry_run(config: Config, recipe: Any = None) -> None:
 
 
 def rough_peak(config: Config) -> float:
-    """In GiB, from the flags alone: no tokenizer, checkpoint or cluster file is read."""
+    """Returns the peak in GiB, from the flags alone: no tokenizer, checkpoint or cluster file is read."""
     config = config.replace(padded_vocab_size=config.model.padded_vocab_size or _assumed_vocabulary(config))
     return max(memory(rank).peak for rank in RankPlan.all_of(config, Layout.of(config, config.world_size))) / GIB
 
@@ -66,7 +66,7 @@ def _assumed_vocabulary(config: Config) -> int:
 
 
 def _with_vocabulary(config: Config) -> tuple[Config, list[str], list[str]]:
-    """Also what is assumed, and what start-up would say of the checkpoint."""
+    """Returns the job with its vocabulary, what is assumed, and what start-up would say of the checkpoint."""
     assumed, said, flags = [], [], config.checkpoint
     sources = [source for source in (flags.load, flags.pretrained_checkpoint) if source]
     shapeless = flags.supplies_model and not config.model.num_layers

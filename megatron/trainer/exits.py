@@ -71,7 +71,10 @@ class Alarm:
 
 
 class Exits:
-    """Only one rank asks, since clocks and views of a shared folder differ between hosts."""
+    """Decides when the job stops early.
+
+    Only one rank asks, since clocks and views of a shared folder differ between hosts.
+    """
 
     def __init__(self, config: Config, started: float, writes: bool = True) -> None:
         """A job that is not the folder's writer leaves the writer's files alone."""

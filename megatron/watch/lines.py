@@ -87,7 +87,7 @@ class Line:
 
 
 def gather_lines(store: dist.Store, place: Place, timeout_s: float) -> tuple[str, dict[int, tuple[Line, Process]]]:
-    """On rank 0: waits for every other rank. Returns a token that names this start of the job, and their lines."""
+    """Waits, on rank 0, for every other rank. Returns a token that names this start of the job, and their lines."""
     token = secrets.token_hex(16)
     lines: dict[int, tuple[Line, Process]] = {}
     collectors: dict[int, tuple[str, int] | None] = {0: None}
@@ -131,7 +131,7 @@ def gather_lines(store: dist.Store, place: Place, timeout_s: float) -> tuple[str
 
 
 def call_rank_0(store: dist.Store, place: Place, timeout_s: float) -> tuple[Line, Welcome, socket.socket | None]:
-    """On the other ranks. Also returns the socket on which a collector listens.
+    """Connects one of the other ranks to rank 0. It also returns the socket on which a collector listens.
 
     torchrun's store outlives a restart, so the address found there may be a stale one.
     """

@@ -19,7 +19,7 @@ STUCK = "it is alive, but the others have waited {:g} s for it (--distributed-ti
 
 @dataclass(frozen=True)
 class Status:
-    """Where a rank's main thread is."""
+    """Says where a rank's main thread is."""
 
     iteration: int = 0
     phase: str = "start-up"

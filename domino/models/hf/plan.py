@@ -21,7 +21,10 @@ WHOLE = ("replicated_with_grad_allreduce",)  # as every parameter is that is not
 
 
 def planned_cuts(model: Any, group: Group) -> list[Cut]:
-    """In a multimodal model it cuts the text model, and leaves the others, such as a vision tower, whole."""
+    """Returns the cuts of the model's plan.
+
+    In a multimodal model they cut the text model, and leave the others, such as a vision tower, whole.
+    """
     family, text = type(model).__name__, model.get_decoder()
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     if head is None or not model.can_generate() or model.config.is_encoder_decoder:

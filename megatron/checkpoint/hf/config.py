@@ -79,7 +79,7 @@ def _unused(config: Settings) -> Settings:
 
 
 def ignored_settings(config: Settings) -> list[str]:
-    """Those that may change the model or its training in `transformers`, and that nothing here follows."""
+    """Returns the settings that may change the model or its training in `transformers`, and that we ignore."""
     family = FAMILIES[config["model_type"]]
     harmless = HARMLESS | family.harmless
     ours = _written(config["model_type"], *model_of(config))  # such as GPT-2's embd_pdrop, which follows another key

@@ -65,7 +65,7 @@ class Packed:
 
 
 def packing(family: Family, model: ModelConfig, moe: MoEConfig) -> list[Packed]:
-    """In the model's order."""
+    """Returns the packed tensors, in the model's order."""
     rules = [(re.compile(pattern), to) for pattern, to in reversed(family.names.items())]  # a variant's come first
     parts = defaultdict(list)
     for name, weight in describe(model, moe).weights.items():

@@ -20,7 +20,10 @@ OF_KIND = {
 
 
 def settings(config: Settings) -> Settings:
-    """Those of a model with one RoPE. A length at the top level wins over theirs; a base or a share does not."""
+    """Returns the settings of a model with one RoPE.
+
+    A length at the top level wins over theirs; a base or a share does not.
+    """
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}  # before and from transformers 5
     outer = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
     return outer | rope | ({LENGTH: config[LENGTH]} if config.get(LENGTH) else {})
@@ -122,7 +125,10 @@ def write_partial(model: ModelConfig, moe: MoEConfig) -> Settings:
 
 
 def read_by_layer(config: Settings, window_base: float) -> Settings:
-    """For families whose windowed layers have a RoPE of their own. The older keys describe the other layers'."""
+    """Reads the RoPE of families whose windowed layers have a RoPE of their own.
+
+    The older keys describe the other layers'.
+    """
     nested = config.get("rope_parameters") or {}
     if odd := nested.keys() - {"full_attention", "sliding_attention"}:
         raise Unsupported(f"{', '.join(sorted(odd))} in rope_parameters, in the place of a kind of layer")

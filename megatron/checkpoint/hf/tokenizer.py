@@ -44,7 +44,7 @@ class Exported:
         return self.model.token_to_id(token) if token else None
 
     def survives(self, name: str | None) -> bool:
-        """Whether that class, which keeps only the vocabulary, builds the same tokenizer."""
+        """Says whether that class, which keeps only the vocabulary, builds the same tokenizer."""
         from tokenizers import Tokenizer as Whole
         from tokenizers.models import BPE
 

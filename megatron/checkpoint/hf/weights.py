@@ -96,7 +96,7 @@ def _as_held(config: Settings, folder: Path, hub_name: str | None) -> tuple[Sett
 
 
 def _tensor_names(folder: Path, hub_name: str | None) -> list[str]:
-    """From the index where there is one, which spares a dry run the weights' download."""
+    """Reads the names from the index where there is one, which spares a dry run the weights' download."""
     if hub_name:
         folder = hub.snapshot(hub_name, [CONFIG, "*.index.json"], folder.name)
     for single in FORMS:

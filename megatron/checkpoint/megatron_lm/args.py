@@ -152,7 +152,10 @@ def note_router_bias(source: Source, biases: Iterable[Stored]) -> None:
 
 
 def _counters(optimizer: Any, iteration: int) -> dict[str, Any]:
-    """Where the step count lies varies with the optimizer, its wrappers and the release."""
+    """Reads the optimizer's counters.
+
+    Where the step count lies varies with the optimizer, its wrappers and the release.
+    """
     steps = next(_values(optimizer, ("common_step", "step")), iteration)
     counters: dict[str, Any] = {"steps": int(_number(steps))}
     if scaler := next(_values(optimizer, ("grad_scaler",)), None):

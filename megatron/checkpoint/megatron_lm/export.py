@@ -110,7 +110,7 @@ def _without(model: ModelConfig, moe: MoEConfig, defaults: Mapping[str, Any]) ->
 
 
 def _lost(model: ModelConfig, moe: MoEConfig) -> list[str]:
-    """Those of the foreign flags that make a difference. Another may only spell out what its default gives."""
+    """Returns the foreign flags that make a difference. Another may only spell out what its default gives."""
 
     def meant(*sections: Any) -> Meanings:
         return meanings("tensors", *sections) | meanings("logits", *sections)
@@ -229,7 +229,9 @@ def _interleaved(parts: list[Stored], groups: int) -> Stored:
 
 
 def _explicit(source: Source) -> tuple[ModelConfig, MoEConfig]:
-    """With the widths spelt out, and with the tanh form of GELU asked for in the one way that Megatron Core heeds."""
+    """Returns the model's flags with the widths spelt out, and with the tanh form of GELU asked for in the one way that
+    Megatron Core heeds.
+    """
     model, moe = _without(source.model, source.moe, _foreign(source.model, source.moe))
     skips = tuple(int(not model.rotates(layer)) for layer in range(model.num_layers))
     model = replace(

@@ -53,7 +53,7 @@ def open_torch_dist(folder: Path) -> Source:
 
 
 def _stacked(folder: Path, metadata: Any, places: dict[tuple[str, Shape], Place]) -> Tensors:
-    """By Megatron's names."""
+    """Returns the stored tensors, by Megatron's names."""
     ends: dict[Path, int] = defaultdict(int)
     for path, offset, length in places.values():
         ends[path] = max(ends[path], offset + length)

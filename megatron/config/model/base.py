@@ -86,7 +86,7 @@ class BaseFlags:
 
     @property
     def embeds_at_both_ends(self) -> bool:
-        """Whether a pipeline's last stage holds the embedding too."""
+        """Says whether a pipeline's last stage holds the embedding too."""
         return self.tied or bool(self.mtp_num_layers)
 
     def idle(self) -> list[Idle]:

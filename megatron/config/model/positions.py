@@ -95,7 +95,7 @@ class PositionFlags(AttentionFlags):
 
     @property
     def rope_kind(self) -> str | None:
-        """rope, yarn, longrope or None."""
+        """Returns "rope", "yarn", "longrope" or None."""
         return None if self.position_embedding_type in ("learned_absolute", "none") else self.position_embedding_type
 
     @property
@@ -108,7 +108,7 @@ class PositionFlags(AttentionFlags):
 
     @property
     def rope_magnitude(self) -> float:
-        """Of cosines and sines."""
+        """Returns the factor on RoPE's cosines and sines."""
         if self.rope_kind == "yarn":
             return self.rope_attention_factor or self._yarn_scale(self.mscale) / self._yarn_scale(self.mscale_all_dim)
         if self.rope_kind == "longrope":

@@ -56,7 +56,7 @@ def write_cluster(report: Report, device: torch.device, path: str) -> None:
 
 
 def measure_device(device: torch.device) -> Cluster:
-    """Collective. All but the links."""
+    """Measures every speed but those of the links. Every rank must call it."""
     on_gpu, dtype = device.type == "cuda", TYPES[training_precision(device)]
     memory = _memory_speed(device, dtype) / 1e9
     alone = Cluster(
@@ -74,7 +74,7 @@ def measure_device(device: torch.device) -> Cluster:
 
 
 def with_links(cluster: Cluster, device: torch.device) -> Cluster:
-    """Collective. A link that these ranks do not cross stays unknown."""
+    """Adds the links' measured speeds. A link that these ranks do not cross stays unknown. Every rank must call it."""
     hosts = from_all_ranks(platform.node())
     kinds, per_node = kinds_of_group(hosts), min(Counter(hosts).values())
     links = {"intra_node_bandwidth": "one node", "inter_node_bandwidth": "one rank of each node"}
@@ -138,7 +138,7 @@ def _attention_speed(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _operator_seconds(device: torch.device) -> float:
-    """From the passes of a model so narrow that the host is all that they wait for."""
+    """Times one operator, from the passes of a model so narrow that the host is all that they wait for."""
     engine, batches = _own_model("--num-layers 8", device)
     return slowest(seconds(lambda: engine.backward(batches, 1), device), device) / operators_of(engine.config)
 

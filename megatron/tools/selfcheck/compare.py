@@ -88,7 +88,9 @@ class Outcome:
 
 
 def random_weights(config: Config, seed: int = 0) -> dict[str, Tensor]:
-    """In float64, at values that bfloat16 holds exactly, so that every precision starts from the same model."""
+    """Draws weights in float64, at values that bfloat16 holds exactly, so that every precision starts from the same
+    model.
+    """
     weights = {}
     for name, shape in shapes(config.model, config.moe).items():
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))

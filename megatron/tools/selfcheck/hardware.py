@@ -31,7 +31,7 @@ def outliers(speeds: Sequence[float]) -> list[bool]:
 
 
 def kinds_of_group(hosts: Sequence[str]) -> dict[str, Partition]:
-    """From large to small, without the ranks that are left alone."""
+    """Returns the kinds of group from large to small, without the ranks that are left alone."""
     nodes = [[rank for rank, each in enumerate(hosts) if each == host] for host in dict.fromkeys(hosts)]
     rails = [[node[index] for node in nodes if index < len(node)] for index in range(max(map(len, nodes)))]
 

@@ -25,7 +25,7 @@ from megatron.tools.selfcheck.speed import show_speed
 
 
 def check_machine(options: Options) -> bool:
-    """Whether every result was right."""
+    """Says whether every result was right."""
     if dist.is_initialized() or startup.world_size() > 1:
         if options.ranks is not None:
             raise UserError("--ranks starts ranks by itself; under a launcher, drop it.")

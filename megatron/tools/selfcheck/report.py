@@ -49,7 +49,10 @@ class Report:
         self.say(f"ok    {text}")
 
     def mark_slow(self, text: str) -> None:
-        """Not a failure: training would notice the same at start-up, and fall back to slower, correct code."""
+        """Reports something slow.
+
+        That is no failure: training would notice the same at start-up, and fall back to slower, correct code.
+        """
         self.slow += 1
         self.say(f"SLOW  {text}")
 

@@ -64,7 +64,7 @@ def _write_counts(model: ModelConfig, _: MoEConfig) -> Settings:
 
 
 def _empty_shared_experts(config: Settings) -> dict[str, tuple[int, ...]]:
-    """transformers builds one of width 0."""
+    """Returns the shapes of an absent shared expert, which transformers builds with width 0."""
     hidden, last = config["hidden_size"], config["num_hidden_layers"] + (config[DEPTHS] or 0)
     layers = () if config["n_shared_experts"] else range(config["first_k_dense_replace"], last)
     shapes = {"gate": (0, hidden), "up": (0, hidden), "down": (hidden, 0)}
