@@ -66,6 +66,12 @@ JOBS = {
         --num-query-groups 8 --seq-length 8192 --max-position-embeddings 8192 --padded-vocab-size 128256
         --global-batch-size 512 --tensor-model-parallel-size 8 --pipeline-model-parallel-size 4 --sequence-parallel""",
     ),
+    "llama3_8b_lora": (
+        2,
+        f"""{LLAMA} --num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32
+        --num-query-groups 8 --seq-length 4096 --max-position-embeddings 8192 --padded-vocab-size 128256
+        --global-batch-size 16 --tensor-model-parallel-size 2 --lora-rank 16""",
+    ),
     "qwen3_30b_a3b": (
         32,
         f"""{LLAMA} --num-layers 48 --hidden-size 2048 --ffn-hidden-size 6144 --num-attention-heads 32

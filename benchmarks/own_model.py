@@ -6,6 +6,8 @@
 All load the same weights and take the same batch, loss and fused AdamW. They take turns, one step each per round, and
 the figures are medians and quartiles of each round's ratios. The baseline is ours, unsplit, with communication off.
 The last two rows train only LoRA adapters of rank 16 on every linear, with PEFT.
+
+With --trainer-lora, our trainer's own LoRA takes the place of `parallelize`, and every contender trains only adapters.
 """
 
 import argparse
@@ -16,6 +18,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,14 +36,18 @@ from benchmarks.reference import Reference, set_rate
 from domino.link import Launch
 from domino.slices import SplitDim
 from domino.tuner import Quartiles, slowest, speed, take_turns, timed
+from megatron.batch import Batch
+from megatron.checkpoint.opening import open_existing
+from megatron.engine.step import Engine
 from megatron.errors import UserError, run_command
 from megatron.launch import startup
+from megatron.optim.optimizer import Rates
 from megatron.parallel.host_group import from_all_ranks
 from megatron.parallel.mesh import Mesh
 
 BASELINE, PEER, LORA = "baseline", "tp_plan", " with LoRA"
 SPLITS: tuple[SplitDim, ...] = ("none", "batch", "seq")
-HEAD_WIDTH = 64
+HEAD_WIDTH, RANK = 64, 16
 
 
 def arguments() -> argparse.ArgumentParser:
@@ -56,6 +63,7 @@ def arguments() -> argparse.ArgumentParser:
     add("--seq-length", type=int, default=256, help="Default: 256.")
     add("--vocab-size", type=int, default=256, help="Default: 256, which leaves the time to the layers.")
     add("--bf16", action="store_true", help="Weights and activations in bf16, in place of fp32.")
+    add("--trainer-lora", action="store_true", help="Time the trainer's LoRA against PEFT under tp_plan.")
     add("--json", type=Path, help="Write all timings here.")
     return parser
 
@@ -88,11 +96,40 @@ def load(args: argparse.Namespace, mesh: Mesh) -> dict[str, Any]:
                 return read(distributed_config=DistributedConfig(tp_size=mesh.tp.size))
             return domino.parallelize(read(), mesh.tp, name).to(mesh.device)
 
-        models = {name: cut(name) for name in (PEER, *SPLITS)}
-        for name in (PEER, "batch"):
-            models[name + LORA] = get_peft_model(cut(name), LoraConfig(r=16, target_modules="all-linear"))
+        def adapted(name: str) -> Any:
+            return get_peft_model(cut(name), LoraConfig(r=RANK, target_modules="all-linear"))
+
+        if args.trainer_lora:
+            models = {PEER: adapted(PEER), **dict.fromkeys(SPLITS, adapted_engine(folder, args, mesh))}
+        else:
+            models = {name: cut(name) for name in (PEER, *SPLITS)}
+            models |= {name + LORA: adapted(name) for name in (PEER, "batch")}
         slowest(0.0, mesh.device)
     return models
+
+
+def adapted_engine(folder: str, args: argparse.Namespace, mesh: Mesh) -> Engine:
+    """Returns the trainer's engine with the model in `folder`, and new adapters."""
+    source = open_existing(folder)
+    flags = f"--num-layers 1 --hidden-size {args.hidden_size} --num-attention-heads {source.model.num_attention_heads}"
+    flags += f" --seq-length {args.seq_length} --max-position-embeddings {args.seq_length} --lora-rank {RANK}"
+    flags += f" --micro-batch-size {args.micro_batch_size} --tensor-model-parallel-size {mesh.tp.size} --lora-alpha 8"
+    config = job.configure(flags.split(), mesh.world.size)
+    engine = Engine(config.replace(**asdict(source.model) | {"seq_length": args.seq_length}, bf16=args.bf16), mesh)
+    source.load({"weight": [shard for shard in engine.state()["weight"] if shard.name in source.spec.weights]})
+    engine.weights_changed()
+    return engine
+
+
+def engine_trainer(engine: Engine, ids: Tensor, split: Any) -> Callable[[], Tensor]:
+    positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+    batch = Batch(ids, ids.roll(-1, 1), (positions < ids.shape[1] - 1).float(), positions)
+
+    def step() -> Tensor:
+        engine.split = split, 1 if split == "none" else 2
+        return torch.tensor(engine.step([batch], 1, Rates(lr=0)).loss)
+
+    return step
 
 
 def trainer(model: Any, ids: Tensor) -> Callable[[], Tensor]:
@@ -111,23 +148,31 @@ def trainer(model: Any, ids: Tensor) -> Callable[[], Tensor]:
     return step
 
 
-def layer_sums(step: Callable[[], Tensor], mesh: Mesh) -> list[Launch]:
-    """An unsplit step's all-reduces, less the embedding's two and the last, which sums the norms' gradients."""
+def layer_sums(step: Callable[[], Tensor], mesh: Mesh, named: bool) -> list[Launch]:
+    """An unsplit step's all-reduces, less the embedding's two and the last, which sums the norms' gradients.
+
+    The trainer's are `named`: they say themselves whether they are the layers'.
+    """
     launches: list[Launch] = []
     mesh.link.observers.append(lambda event, launch: launches.append(launch) if event == "launch" and launch else None)
     step()
     mesh.link.observers.pop()
+    if named:
+        return [launch for launch in launches if launch.unit.startswith("layers") and launch.slice is not None]
     return [launch._replace(unit="layers") for launch in launches if launch.kind == "all_reduce"][1:-2]
 
 
 def measure(args: argparse.Namespace, mesh: Mesh) -> dict[str, Any]:
     shape, device = (args.micro_batch_size, args.seq_length), mesh.device
     ids = torch.randint(args.vocab_size, shape, generator=torch.Generator().manual_seed(0)).to(device)
-    steps = {name: trainer(model, ids) for name, model in load(args, mesh).items()}
+    steps = {
+        name: engine_trainer(model, ids, name) if isinstance(model, Engine) else trainer(model, ids)
+        for name, model in load(args, mesh).items()
+    }
     losses = {name: step().item() for name, step in steps.items()}
     if not all(math.isclose(loss, losses[PEER], rel_tol=1e-2 if args.bf16 else 1e-5) for loss in losses.values()):
         raise UserError(f"the contenders do not compute the same loss: {losses}")
-    sums, baselines = layer_sums(steps["none"], mesh), []
+    sums, baselines = layer_sums(steps["none"], mesh, args.trainer_lora), []
     assert len(sums) == 4 * args.num_layers
 
     def baseline() -> float:

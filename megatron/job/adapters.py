@@ -15,14 +15,14 @@ from megatron.job.predictions import initial_value
 from megatron.spec.adapters import is_factor
 from megatron.spec.model import describe_adapted
 
-SAVED = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
+SAVED_FLAGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
 
 
 def fit_adapters(config: Config, source: Source, resuming: bool) -> tuple[Config, Source]:
     """Returns the flags, with those of the saved adapters that were left out, and a checkpoint that fits them."""
     saved = source.lora
     if saved.lora_rank:
-        config = config.replace(**{name: getattr(saved, name) for name in SAVED if name not in config.given})
+        config = config.replace(**{name: getattr(saved, name) for name in SAVED_FLAGS if name not in config.given})
     lora = config.lora
     if lora.lora_rank:
         _refuse_new_weights(config, source)

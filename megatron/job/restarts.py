@@ -23,6 +23,7 @@ from megatron.config.moe import MoEConfig
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.run import ScheduleConfig
 from megatron.errors import UserError
+from megatron.job.adapters import SAVED_FLAGS
 from megatron.job.branches import forks_of
 
 FIRST_START = {"ckpt_step": None, "no_load_optim": False, "finetune": False}  # with their values at a restart
@@ -38,7 +39,11 @@ TRAINING = (
     *("reset_position_ids", "reset_attention_mask", "dataloader_inter_document_masking"),
 )
 # So is one that gives other values to these. Where it gives none, they follow from the checkpoint or the layout.
-IF_GIVEN = (*(each.name for section in (ModelConfig, MoEConfig) for each in fields(section)), "global_batch_size")
+IF_GIVEN = (
+    *(each.name for section in (ModelConfig, MoEConfig) for each in fields(section)),
+    *SAVED_FLAGS,
+    "global_batch_size",
+)
 # Leaving out one of these, such as a dropout, restores its default, unless the checkpoint supplies the whole model.
 BY_DEFAULT = tuple(affecting("nothing", ModelConfig, MoEConfig))
 

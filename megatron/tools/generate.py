@@ -49,6 +49,7 @@ class GenerateFlags:
     )
     seed: int = flag(1234, "Fixes the draws.", least=0)
     bf16: bool = flag(False, "Compute in bfloat16.")
+    lora_base: str | None = flag(None, "Where the adapters' base is, if not where they say.", never_empty=True)
     allow_recipe_change: bool = flag(False, "Take a checkpoint of a Recipe's own block for the stock model.")
 
     def problems(self) -> list[str]:
@@ -59,7 +60,7 @@ class GenerateFlags:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags, named = parse_sections(argv, GenerateFlags, TokenizerConfig, about=__doc__)
-    source = open_existing(flags.load, flags.ckpt_step).as_stock(flags.allow_recipe_change)
+    source = open_existing(flags.load, flags.ckpt_step, base=flags.lora_base).as_stock(flags.allow_recipe_change)
     for notice in source.notices:
         print(notice, file=sys.stderr)
     tokenizer_flags = source.tokenizer if named == TokenizerConfig() else named
