@@ -124,9 +124,10 @@ def _transfers(rank: RankPlan, bucket: BucketPlan, cluster: Cluster) -> list[Tra
     """A bucket's gather, scatter and sum. Each also copies: into a flat buffer and out of one, or to 8 bits."""
     load, (shards, replicas) = rank.load, bucket.axes
     codec = ((load.fused and CODEC.fused_passes) or CODEC.passes) if rank.config.compute.compression.gradients else 0
+    passes = (3 if bucket.stage > 1 else 2) + (0 if load.gpu else 1) + codec  # over the whole gradients
     copies = (
         2 * bucket.whole * load.element + bucket.shard * (load.wide_element + load.element),
-        ((2 + (bucket.stage > 1) + (not load.gpu) + codec) * bucket.whole + 3 * bucket.shard) * load.gradient_element,
+        (passes * bucket.whole + 3 * bucket.shard) * load.gradient_element,
         codec * bucket.shard * load.gradient_element,
     )
     found = []

@@ -86,7 +86,8 @@ def steps_with_documents_of(case, mesh, lengths):
 
 def test_a_batch_beyond_the_limits_on_one_rank_makes_all_ranks_capture_again(gpus):
     """The first two steps fit one capture. The third needs 16 documents, and the fourth too many to be replayed."""
-    flags = f"--num-attention-heads 4 --num-layers 1 --seq-length 12 --micro-batch-size 2 {SEQ} --reset-attention-mask {DROPOUT}"
+    flags = f"--num-attention-heads 4 --num-layers 1 --seq-length 12 --micro-batch-size 2 {SEQ}"
+    flags += f" --reset-attention-mask {DROPOUT}"
     replayed, eager = (
         gpus.on_mesh(steps_with_documents_of, Case(2, f"{flags} {more}", precision="--bf16"), [4, 3, 2, 1, 4, 12])
         for more in ("", "--cuda-graphs off")

@@ -114,7 +114,7 @@ def write(model: ModelConfig, _: MoEConfig) -> Settings:
 
 
 def read_partial(config: Settings) -> Settings:
-    """For families whose RoPE may rotate only the first entries of each head."""
+    """Reads the settings of families whose RoPE may rotate only the first entries of each head."""
     rope = settings(config)
     share = rope.pop("partial_rotary_factor", None) or 1.0
     return as_flags(rope, config) | {"rotary_percent": share}
