@@ -81,6 +81,8 @@ def other_problems(config: Config) -> Iterator[str]:
         yield "--attention-weight-sharding ep needs experts (--num-experts); without them use fsdp."
     if parallel.weight_split_count > config.model.hidden_size:
         yield f"--weight-split-count {parallel.weight_split_count} is above --hidden-size: a chunk needs a column."
+    if config.model.xielu and config.moe.num_experts:
+        yield "--xielu is for dense MLPs; drop --num-experts, or choose another activation."
     if config.model.num_layers * (config.moe.num_experts or 0) > MOST_EXPERTS:
         yield f"--num-layers x --num-experts must be at most {MOST_EXPERTS:,}; lower one of them."
     if config.model.hybrid_layer_pattern and ("E" in config.model.symbols) != bool(config.moe.num_experts):

@@ -62,9 +62,7 @@ class MoEConfig:
         False, "A trained bias on the router's logits. It is on unless --disable-bias-linear.", EXPERTS
     )
     moe_router_dtype: Literal["fp32", "fp64"] | None = flag(None, "Type of the router's matmul.", NOTHING)
-    moe_router_enable_expert_bias: bool = flag(
-        False, "Balance by a bias on the sigmoid scores that pick experts.", EXPERTS
-    )
+    moe_router_enable_expert_bias: bool = flag(False, "Balance by a bias on the scores that pick experts.", EXPERTS)
     moe_router_bias_update_rate: float = flag(1e-3, "Step of that bias per iteration.", NOTHING, least=0)
     moe_router_force_load_balancing: bool = flag(False, "Route at random, and so evenly. For timing only.", NOTHING)
     moe_expert_capacity_factor: float | None = flag(
@@ -105,8 +103,6 @@ class MoEConfig:
                 "--moe-router-topk 1 needs --moe-router-pre-softmax: a softmax over one expert is always 1, "
                 "so the router would not learn."
             )
-        if self.moe_router_enable_expert_bias and softmax:
-            found.append("--moe-router-enable-expert-bias needs --moe-router-score-function sigmoid.")
         if isinstance(self.moe_layer_freq, tuple) and not any(self.moe_layer_freq):
             found.append("--moe-layer-freq gives no layer experts; put a 1 in it, or drop --num-experts.")
         return found + self._group_problems(self.num_experts)

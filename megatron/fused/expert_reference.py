@@ -42,13 +42,17 @@ class Order(NamedTuple):
 
 
 def route(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's experts and their weights, [tokens, k], and each expert's count. `bias` only ranks sigmoids."""
+    """Each token's experts and their weights, [tokens, k], and each expert's count. `bias` only ranks the scores."""
     if rule.scores == "sigmoid":
         scores = logits.sigmoid()
         choices = _best(scores if bias is None else scores + bias, rule)[1]
         weights = scores.gather(1, choices)
         if rule.topk > 1:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    elif bias is not None:
+        scores = logits.softmax(1)
+        choices = _best(scores + bias, rule)[1]
+        weights = scores.gather(1, choices) if rule.scores == "pre_softmax" else logits.gather(1, choices).softmax(1)
     elif rule.scores == "pre_softmax":
         weights, choices = _best(logits.softmax(1), rule)
     else:

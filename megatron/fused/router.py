@@ -71,7 +71,11 @@ def _route(
         scores = tl.sigmoid(scores)
     elif SCORES == "pre_softmax":
         scores = _softmax(scores, left)
-    ranks = scores if BIAS is None else scores + load(BIAS + column, column < EXPERTS)
+    ranks = scores
+    if BIAS is not None:
+        if SCORES == "softmax":  # the bias is added to probabilities, and these scores are still logits
+            ranks = _softmax(scores, left)
+        ranks += load(BIAS + column, column < EXPERTS)
     if GROUPS is not None:
         left = _in_best_groups(ranks, left, column, EXPERTS, GROUPS)
 

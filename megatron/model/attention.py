@@ -16,6 +16,7 @@ from megatron.model.context import Context
 from megatron.model.kernel_check import ROWS, Inputs, Results
 from megatron.model.kernels import Kernels
 from megatron.model.parts import Norm, Parts
+from megatron.model.rope import QueryScale
 from megatron.model.sublayer import SublayerModule
 from megatron.parallel.layers import Parameters, RowLinear
 from megatron.parallel.ulysses import Ulysses
@@ -39,12 +40,17 @@ class Attending(SublayerModule):
         first = heads.start - share(spec.heads, mesh.tp.size, mesh.tp.rank).start
         self._own_sinks = slice(first, first + len(heads))
         self._rope = parts.rope(spec.rope) if spec.rope else None
+        self._query_scale = None
+        if spec.query_scale and spec.query_scale[1] < parts.model.seq_length:  # else every factor is 1
+            self._query_scale = QueryScale(*spec.query_scale, mesh.device, parts.dtype)
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """From [rows, length, heads, width] to [tokens, heads x value width]."""
         parts, spec, sinks = self._parts, self._heads_spec, None
         if spec.softmax != "vanilla":
             sinks = q.new_zeros(q.shape[2]) if self.sinks is None else self.sinks.weight[self._own_sinks]
+        if self._query_scale:
+            q = q * context.rope(self._query_scale)
         keys, values = self._with_earlier(k, v, context)
         rate = parts.model.attention_dropout if context.training else 0.0
         seed = context.attention_seed(spec.name) if rate else 0

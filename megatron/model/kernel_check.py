@@ -125,7 +125,7 @@ class Inputs:
     def results(self, kernels: Kernels) -> Results:
         sizes = self.sizes
         yield from self._stream(kernels)
-        for mlp in sizes.mlps:
+        for mlp in (each for each in sizes.mlps if each.activation != "xielu"):  # which has no kernel
             hidden = self._widened(mlp, sizes.tokens, sizes.shape(mlp.up().weights)[0])
             yield "the activation", self.passes(partial(self._activation(kernels, mlp), hidden), hidden)
         for sublayer in sizes.spec.sublayers:

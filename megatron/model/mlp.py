@@ -1,5 +1,6 @@
 """The MLP, with its width cut over TP. Experts have the same parameters, with several logical MLPs stacked in them."""
 
+from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from domino.linear import Matmuls, Operand, linears
 from megatron.model.context import Context
 from megatron.model.parts import Parts
 from megatron.model.sublayer import SublayerModule
+from megatron.model.xielu import Xielu
 from megatron.parallel.layers import Parameters, RowLinear
 from megatron.spec.mlp import MlpSpec
 
@@ -16,7 +18,11 @@ from megatron.spec.mlp import MlpSpec
 class MLP(SublayerModule):
     def __init__(self, parts: Parts, spec: MlpSpec, closing_chunks: int | None = None) -> None:
         super().__init__(parts, spec, closing_chunks)
-        self._activation = parts.kernels.activation(spec.activation)
+        self._activation: Callable[..., Tensor]
+        if spec.activation == "xielu":
+            self._activation = Xielu(spec.factors(), parts.mesh, parts.dtype)
+        else:
+            self._activation = parts.kernels.activation(spec.activation)
         if spec.limit or spec.offset:
             self._activation = partial(self._activation, limit=spec.limit, offset=spec.offset)
         self.up = Parameters(spec.up(), parts.mesh, parts.dtype)

@@ -1,6 +1,7 @@
 """RoPE's tables, built once in float64 for the full sequence length. A slice reads the rows of its own positions."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,6 +56,26 @@ class Rope:
             return self._cos[rows.start : rows.stop], self._sin[rows.start : rows.stop]
         cos, sin = (table.index_select(0, rows.flatten()).unflatten(0, rows.shape) for table in (self._cos, self._sin))
         return cos, sin
+
+
+class QueryScale(NamedTuple):
+    """A factor on the queries, which grows in steps with a token's position in its example."""
+
+    beta: float
+    interval: int
+    device: torch.device
+    dtype: torch.dtype
+
+    def of(self, batch: Batch, piece: Slice) -> Tensor:
+        """Returns the factors for a slice's tokens, to multiply [rows, length, heads, width] by."""
+        if batch.own_positions:
+            positions = piece.of(batch.position_ids)
+        else:
+            positions = torch.arange(piece.positions.start, piece.positions.stop, device=self.device)
+            if batch.first_keys is not None:
+                positions = positions - piece.of(batch.first_keys).to(self.device)
+        steps = (positions // self.interval).to(torch.promote_types(self.dtype, torch.float32))
+        return (1 + self.beta * steps.log1p()).to(self.dtype)[..., None, None]
 
 
 def _ramp(spec: RopeSpec, yarn: Yarn, pairs: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class HeadsSpec(Sublayer):
     window: int | None  # keys before itself that a query sees
     scale: float  # of the scores
     softmax: str
+    query_scale: tuple[float, int] | None  # how fast queries grow with their position, and the tokens in each step
 
     @property
     def inner_width(self) -> int:
@@ -147,7 +148,8 @@ def heads_at(site: Site) -> HeadsSpec:
     model, window = site.model, site.model.window_of(site.index)
     rope = rope_of(model, windowed=window is not None) if model.rotates(site.index) else None
     sizes = model.hidden_size, model.num_attention_heads, model.head_width, model.value_width
-    scores = window, model.score_scale, model.softmax_type
+    query_scale = (model.query_scale_beta, model.query_scale_interval) if model.query_scale_beta else None
+    scores = window, model.score_scale, model.softmax_type, query_scale
     return HeadsSpec(site.name("attention"), site.layer, *sizes, (model.qkv_bias, model.bias), site.stds, rope, *scores)
 
 

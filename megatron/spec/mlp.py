@@ -1,13 +1,19 @@
 """The MLP, of which experts are made too."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron.config import model as flags
 from megatron.spec.load import Load
 from megatron.spec.sublayers import AffineSpec, Site, Sublayer
-from megatron.spec.weights import Cut, Stack
+from megatron.spec.weights import Cut, Stack, Weight
 from megatron.spec.work import ACTIVATION, GATED, Work
+
+XIELU_SLOPE = 0.5  # at 0. The factor below 0 is this plus a softplus.
+XIELU_EDGE = -1e-6  # its exponential takes no larger input
+XIELU_START = 0.8  # of both factors
+XIELU_PASSES = 7  # its operators read and write about this many times what one kernel would
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,14 @@ class MlpSpec(Sublayer):
         each = [one(f"{e}.", expert=(e, self.experts), zero_class="expert") for e in range(self.experts)]
         return AffineSpec(*(tuple(weight for stack in side for weight in stack) for side in zip(*each)))
 
+    def factors(self) -> AffineSpec:
+        """Returns xIELU's trained factors, which are stored before their softplus. Other activations have none."""
+        starts = {"positive": XIELU_START, "negative": XIELU_START - XIELU_SLOPE} if self.activation == "xielu" else {}
+        fills = {f"{self.name}.xielu_{side}.weight": math.log(math.expm1(start)) for side, start in starts.items()}
+        return AffineSpec(tuple(Weight(name, (1,), layer=self.layer, role="bias", fill=fills[name]) for name in fills))
+
     def parameters(self) -> list[Stack]:
-        return [*self.up(), *self.down()]
+        return [*self.up(), *self.down(), *filter(None, self.factors())]
 
     def flops(self, length: int, causal: bool) -> float:
         return 6 * (2 + self.gated) * self.width * self.hidden
@@ -75,6 +87,8 @@ class MlpSpec(Sublayer):
 
     def add_work(self, work: Work, visits: float = 1) -> None:
         size = visits * work.load.part(self.width) * work.load.column
+        if self.activation == "xielu":
+            size *= XIELU_PASSES
         work.run(GATED if self.gated else ACTIVATION, size, times=1.4 if work.load.selective else 1)
 
 

@@ -80,7 +80,7 @@ def test_the_global_batch_defaults_to_one_micro_batch_a_rank():
         ("--num-experts 4 --moe-router-num-groups 4 --moe-router-group-topk 1", "use 2 to 4"),
         ("--num-experts 4 --moe-router-num-groups 4 --moe-router-group-topk 3", "--moe-router-group-score-topk 1 to 1"),
         ("--num-experts 2 --moe-router-topk 1", "needs --moe-router-pre-softmax"),
-        ("--num-experts 2 --moe-router-enable-expert-bias", "sigmoid"),
+        ("--num-experts 2 --xielu", "dense MLPs"),
         ("--num-experts 2 --moe-layer-freq [0,1]", "lists 2 layers"),
         ("--moe-layer-freq '__import__(\"os\")'", "a list of 0 and 1"),
         ("--moe-layer-freq [1]*99999*99999*99999", "more than 10,000 layers"),

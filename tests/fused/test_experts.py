@@ -24,9 +24,13 @@ RULES = [
 
 
 @pytest.mark.parametrize("tokens", [0, 70])
-@pytest.mark.parametrize("rule", RULES, ids=str)
-def test_the_router(rule, tokens):
-    logits, bias = random(tokens, 15), random(15) / 4 if rule.scores == "sigmoid" else None
+@pytest.mark.parametrize(
+    ("rule", "biased"),
+    [*((rule, rule.scores == "sigmoid") for rule in RULES), (RULES[0], True), (RULES[2], True)],
+    ids=str,
+)
+def test_the_router(rule, biased, tokens):
+    logits, bias = random(tokens, 15), random(15) / 4 if biased else None
     compare(*(lambda x, f=f: f(x, bias, rule)[1] for f in (router.route, expert_reference.route)), logits, dtype=F32)
     torch.testing.assert_close(*(f(logits, bias, rule)[::2] for f in (router.route, expert_reference.route)))
 

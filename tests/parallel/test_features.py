@@ -17,6 +17,8 @@ MODELS = {
     "long": f"{LONGROPE} --original-max-position-embeddings 12",
     "long and short": f"{LONGROPE} --original-max-position-embeddings 4 {DOCUMENTS}",
     "short": f"{LONGROPE} --original-max-position-embeddings 13 --rope-attention-factor 1.5",
+    "xIELU and scaled queries": "--xielu --query-scale-beta 0.3 --query-scale-interval 3",
+    "a bias on a softmax": "--num-experts 4 --moe-router-enable-expert-bias",
     "one key head": f"{FAMILIES['OLMo 3']} {heads(3, 1)} --apply-layernorm-1p --clip-qkv 1",
     "bare latents": f"{LATENT} --q-lora-rank 0 --v-head-dim 14 --softmax-type learnable {heads(3)} {DOCUMENTS}",
     "latent rope": f"{LATENT} --qk-layernorm --rope-type rope --rotary-scaling-factor 4 --mscale-all-dim 1",

@@ -26,6 +26,7 @@ FEATURES = {
     **FAMILIES,
     "LongRoPE": """--position-embedding-type longrope --rotary-scaling-factor 4 --rotary-percent 0.5
         --longrope-short-factor 1.1 1.3 --longrope-long-factor 2 5 --original-max-position-embeddings 4""",
+    "scaled queries": "--position-embedding-type rope --query-scale-beta 0.3 --query-scale-interval 2",
     "aux_loss": f"{MOE} --moe-shared-expert-intermediate-size 9 --moe-shared-expert-gate",
     "seq_aux_loss": f"{MOE} {BY_SEQUENCE} {BIASED} --moe-router-num-groups 2 --moe-router-group-topk 1",
     "capacity": f"{MOE} {BIASED} --moe-expert-capacity-factor 0.6",

@@ -78,6 +78,9 @@ def check_exportable(source: Source) -> None:
         ),
         "--moe-shared-expert-intermediate-size and biases": shared and model.bias,
         "--moe-router-bias and --disable-bias-linear": moe.num_experts and moe.moe_router_bias and not model.bias,
+        "--moe-router-enable-expert-bias and a softmax": (
+            moe.num_experts and moe.moe_router_enable_expert_bias and moe.moe_router_score_function == "softmax"
+        ),
         "--glu-linear-offset and --swiglu": model.swiglu and model.glu_linear_offset,
         "--activation-func-clamp-value and a dense --swiglu": (
             model.swiglu and model.activation_func_clamp_value and not all_sparse

@@ -15,9 +15,9 @@ MLP_WIDTH = Effect(
 ACTIVATION = Effect("logits", lambda m: m.activation)
 GLU = replace(LOGITS, when=lambda m: m.gated)
 
-Activation = Literal["swiglu", "geglu", "quick_geglu", "squared_relu", "gelu_tanh", "gelu_erf"]
+Activation = Literal["swiglu", "geglu", "quick_geglu", "squared_relu", "xielu", "gelu_tanh", "gelu_erf"]
 GATED = ("swiglu", "geglu", "quick_geglu")
-ACTIVATIONS = (*GATED, "squared_relu", "openai_gelu")  # the flags that choose one
+ACTIVATIONS = (*GATED, "squared_relu", "xielu", "openai_gelu")  # the flags that choose one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,7 @@ class MlpFlags(BaseFlags):
         most=LARGEST_FACTOR,
     )
     squared_relu: bool = flag(False, "Squared ReLU in the MLP.", ACTIVATION)
+    xielu: bool = flag(False, "xIELU in the MLP, with two trained factors in each layer.", TENSORS)
     no_bias_gelu_fusion: bool = flag(False, "Exact (erf) GELU in place of the tanh form.", ACTIVATION)
     openai_gelu: bool = flag(False, "The tanh form of GELU, even without biases.", ACTIVATION)
 
@@ -59,6 +60,8 @@ class MlpFlags(BaseFlags):
             return "geglu" if self.geglu else "quick_geglu"
         if self.squared_relu:
             return "squared_relu"
+        if self.xielu:
+            return "xielu"
         return "gelu_tanh" if self.openai_gelu or (self.bias and not self.no_bias_gelu_fusion) else "gelu_erf"
 
     def problems(self) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Literal
 from megatron.config.effects import LOGITS, Effect
 from megatron.config.flag import flag, option
 from megatron.config.model.attention import AttentionFlags
-from megatron.config.model.base import LARGEST_FACTOR
+from megatron.config.model.base import LARGEST_FACTOR, LONGEST, Idle
 from megatron.config.model.patterns import parse_layer_pattern
 
 ROPE = Effect("logits", when=lambda m: m.rope_kind)
@@ -23,6 +23,7 @@ WINDOW_SCALING = replace(WINDOW_ROPE, meaning=lambda m: m.no_window_rope_scaling
 YARN = replace(LOGITS, when=lambda m: m.rope_kind == "yarn")
 LONGROPE = replace(LOGITS, when=lambda m: m.rope_kind == "longrope")
 STRETCHED = replace(LOGITS, when=lambda m: m.rope_kind in ("yarn", "longrope"))
+QUERY_INTERVAL = replace(LOGITS, when=lambda m: m.query_scale_beta)
 MAGNITUDE = replace(
     ROPE,
     meaning=lambda m: m.rope_magnitude if m.attention_kind == "attention" else (m.rope_magnitude, m.score_scale),
@@ -92,6 +93,14 @@ class PositionFlags(AttentionFlags):
     longrope_long_factor: tuple[float, ...] = flag(
         (), "The same for sequences longer than the original context.", LONGROPE, above=0
     )
+    query_scale_beta: float = flag(
+        0.0,
+        "Multiply each query by 1 + this x ln(1 + the whole intervals before it in its example).",
+        LOGITS,
+        least=0,
+        most=LARGEST_FACTOR,
+    )
+    query_scale_interval: int = flag(16384, "Tokens in each of those intervals.", QUERY_INTERVAL, least=1, most=LONGEST)
 
     @property
     def rope_kind(self) -> str | None:
@@ -123,6 +132,9 @@ class PositionFlags(AttentionFlags):
         if not (self.rope_kind and (every := self.no_rope_freq)):
             return self.rope_kind is not None
         return not every[layer % len(every)] if isinstance(every, tuple) else (layer + 1) % every > 0
+
+    def idle(self) -> list[Idle]:
+        return [*super().idle(), (not self.query_scale_beta, "no --query-scale-beta", ["query_scale_interval"])]
 
     def problems(self) -> list[str]:
         found = super().problems() + self._list_problems("no_rope_freq")

@@ -59,6 +59,8 @@ def shapes(model: ModelConfig, moe: MoEConfig) -> dict[str, tuple[int, ...]]:
         for part in ("gate", "up") if model.swiglu or model.geglu or model.quick_geglu else ("up",):
             add(f"{name}.{part}", (size, hidden), model.bias)
         add(f"{name}.down", (hidden, size), model.bias)
+        for side in ("positive", "negative") if model.xielu else ():
+            add(f"{name}.xielu_{side}", (1,), False)
 
     def add_attention(name: str) -> None:
         heads = model.num_attention_heads
@@ -309,6 +311,10 @@ class Oracle:
             )
             if model.position_embedding_type in ("rope", "yarn", "longrope") and not skips:
                 q, k = self._rotate(q, windowed, batch), self._rotate(k, windowed, batch)
+        if model.query_scale_beta:
+            at = torch.arange(x.shape[1], device=x.device) - (0 if batch.first_keys is None else batch.first_keys)
+            steps = (batch.position_ids if batch.own_positions else at) // model.query_scale_interval
+            q = q * (1 + model.query_scale_beta * (1 + steps).to(q.dtype).log())[..., None, None]
         k, v = (part.repeat_interleave(q.shape[2] // part.shape[2], dim=2) for part in (k, v))
         scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (model.attention_multiplier or scale)
         scores = scores.masked_fill(~self._visible(batch, windowed), -math.inf)
@@ -412,6 +418,11 @@ class Oracle:
             inner = gate * (up + model.glu_linear_offset)
         elif model.squared_relu:
             inner = up.relu().square()
+        elif model.xielu:
+            above, below = (
+                self.weights[f"{name}.xielu_{side}.weight"].exp().log1p() for side in ("positive", "negative")
+            )
+            inner = up / 2 + torch.where(up > 0, above * up**2, (below + 0.5) * (up.clamp(max=-1e-6).exp() - 1 - up))
         else:
             exact = (model.no_bias_gelu_fusion or model.disable_bias_linear) and not model.openai_gelu
             inner = F.gelu(up, approximate="none" if exact else "tanh")
@@ -433,7 +444,7 @@ class Oracle:
         scores = logits.sigmoid() if sigmoid else logits.softmax(-1)
         ranking = scores + self.weights.get(f"{name}.router.expert_bias", 0)
         if moe.moe_router_num_groups and moe.moe_router_group_topk:
-            ranking = ranking if sigmoid or moe.moe_router_pre_softmax else logits
+            ranking = ranking if sigmoid or moe.moe_router_pre_softmax or moe.moe_router_enable_expert_bias else logits
             best = moe.moe_router_group_score_topk or k // moe.moe_router_group_topk
             groups = ranking.chunk(moe.moe_router_num_groups, -1)
             totals = torch.stack([group.sort(descending=True).values[..., :best].sum(-1) for group in groups], -1)
