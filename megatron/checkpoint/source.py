@@ -47,6 +47,7 @@ class Source:
     flags: dict[str, Any]  # of the run that wrote it, by our field names
     index: Callable[[], Tensors]
     check_files: Callable[[], None] = lambda: None  # looks at those that `index` leaves until they are read
+    carried: Callable[[], dict[str, bytes]] = dict  # makes files that only an export needs, by name
     fingerprint: str | None = None  # a checksum that covers all tensors, if the format has one
     progress: dict[str, Any] | None = None  # None when there is nothing to resume, only weights
     counters: dict[str, Any] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """A tokenizer's files travel with each checkpoint, so that it can be resumed, sampled or exported on another machine.
 
-So do the two files of settings of a model that came from Hugging Face, which an export writes again.
+So do the settings of a model that came from Hugging Face, and its tensors that we do not train, such as a vision
+encoder's. An export writes them again.
 """
 
 import json
@@ -21,6 +22,13 @@ from megatron.errors import UserError
 
 FOLDER = "tokenizer"
 CONFIG, GENERATION = "config.json", "generation_config.json"
+PROCESSORS = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+)
+OTHER_TENSORS = "other_tensors.safetensors"
 SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -112,7 +120,7 @@ def named_size(config: TokenizerConfig) -> int:
 
 
 def model_settings(source: Source | None, config: TokenizerConfig) -> tuple[dict[str, bytes], list[str]]:
-    """The files of settings to keep with these weights and this tokenizer, and warnings."""
+    """Returns the files that an export of these weights with this tokenizer needs, and warnings."""
     folder = source and (source.path if source.format == "hf" else source.path / FOLDER)
     settings = {
         name: read_json(_own(folder / name, folder))
@@ -122,13 +130,20 @@ def model_settings(source: Source | None, config: TokenizerConfig) -> tuple[dict
     lost = []
     if source and settings and source.tokenizer != config and (old := available(source.tokenizer)):
         new = build_tokenizer(config)
-        for name, values in settings.items():
+        inner = settings.get(CONFIG, {}).get("text_config") or {}
+        for name, values in [*settings.items(), (f"{CONFIG}'s text_config", inner)]:
             for key in [key for key in values if re.search("_token_id|suppress_tokens|_words_ids", key)]:
                 if not all(old.agrees(new, index) for index in _numbers(values[key])):
                     lost.append(f"{key} in {name}")
                     del values[key]
     warnings = [f"this tokenizer has other tokens at the ids of {', '.join(lost)}, so those settings are dropped"]
-    return {name: json.dumps(values, indent=2).encode() for name, values in settings.items()}, warnings if lost else []
+    contents = {name: json.dumps(values, indent=2).encode() for name, values in settings.items()}
+    if source and folder:
+        for path in (folder / name for name in (*PROCESSORS, OTHER_TENSORS) if (folder / name).is_file()):
+            with reading(path):
+                contents[path.name] = _own(path, folder).read_bytes()
+        contents |= source.carried()
+    return contents, warnings if lost else []
 
 
 def _numbers(value: Any) -> list[int]:

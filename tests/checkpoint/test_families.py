@@ -47,6 +47,8 @@ PHI = dict(SMALL, hidden_size=32, num_attention_heads=4, num_key_value_heads=2, 
 DEEPSEEK = dict(SMALL, num_key_value_heads=6, q_lora_rank=10, kv_lora_rank=7, qk_nope_head_dim=6, qk_rope_head_dim=8,
                 v_head_dim=5, n_routed_experts=12, num_experts_per_tok=3, n_group=4, topk_group=2,
                 moe_intermediate_size=6, first_k_dense_replace=1, rope_theta=100.0)  # fmt: skip
+GLM = dict(SMALL, head_dim=8, rope_theta=100.0)
+GLM_EXPERTS = dict(n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=6, routed_scaling_factor=1.7)
 # By model_type and a remark. Each has the keys of the published configs, which transformers saves in its newer form.
 SMALL_MODELS = {
     "gemma3_text": dict(SMALL, head_dim=8, sliding_window=4, sliding_window_pattern=2, query_pre_attn_scalar=5,
@@ -72,8 +74,24 @@ SMALL_MODELS = {
                       shared_expert_intermediate_size=10, sliding_window=4),
     "qwen3 with YaRN": dict(SMALL, head_dim=8, rope_theta=100.0, rope_scaling=dict(YARN, mscale=0.5),
                             use_sliding_window=True, sliding_window=4, max_window_layers=1),
+    "deepseek_v2": dict(DEEPSEEK, topk_method="group_limited_greedy", num_experts_per_tok=4, kv_lora_rank=8,
+                        routed_scaling_factor=3.0, rope_scaling=dict(YARN, mscale=0.7, mscale_all_dim=0.7)),
+    "deepseek_v2 Lite": dict(DEEPSEEK, q_lora_rank=None, kv_lora_rank=8, topk_method="greedy"),
+    "glm4": GLM,
+    "glm4_moe": dict(GLM, **GLM_EXPERTS, attention_bias=True, use_qk_norm=True),
+    "glm4_moe_lite": dict(DEEPSEEK, n_group=1, topk_group=1),
+    "minimax_m2": dict(GLM, rotary_dim=4, num_local_experts=4, num_experts_per_tok=2),
+    "ernie4_5": dict(GLM, use_bias=True),
+    "ernie4_5_moe": dict(SMALL, moe_num_experts=6, moe_k=2, moe_intermediate_size=6, rope_theta=100.0),
+    "seed_oss": dict(GLM, attention_dropout=0.0, residual_dropout=0.0),
+    "olmoe": dict(SMALL, num_experts=4, num_experts_per_tok=2),
+    "exaone4": dict(GLM, **WINDOWS, sliding_window_pattern="LG"),
+    "exaone4 without windows": dict(GLM, sliding_window=None, layer_types=[FULL, FULL]),
+    "ministral3": dict(SMALL, head_dim=8, rope_parameters=YARN | {
+        LENGTH: 4, "rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}),
+    "apertus": dict(SMALL, rope_scaling={"rope_type": "default"}, rope_theta=100.0),
 }  # fmt: skip
-QUICK = ("gemma3_text", "gpt_oss", "deepseek_v3")
+QUICK = ("gemma3_text", "gpt_oss", "deepseek_v3", "ernie4_5_moe", "apertus")
 
 
 def some_slow(names, quick=QUICK):
@@ -90,7 +108,7 @@ def random_model(name, folder):
     config = transformers.AutoConfig.for_model(**settings_of(name))
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for key, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        if "inv_freq" not in key and "embed_scale" not in key:
+        if not re.search(r"inv_freq|embed_scale|act_fn\.(beta|eps)", key):
             tensor.data += 0.2 * torch.randn_like(tensor)
     model.save_pretrained(folder)
     return model.eval()
@@ -102,17 +120,27 @@ def one_pass(*flags):
         return engine.logits(IDS), loss, engine.gradients()
 
 
+def packed_loss(*flags):
+    """The loss of rows that each hold two documents, of 5 and 7 tokens."""
+    starts = torch.tensor([0] * 5 + [5] * 7).expand(2, 12)
+    with loaded(RUN, TOKENS, "--global-batch-size 2 --reset-attention-mask", *flags) as engine:
+        return engine.backward([Batch(IDS, LABELS, torch.ones(IDS.shape), torch.arange(12).expand(2, 12), starts)], 0)
+
+
 @pytest.mark.parametrize("name", some_slow(SMALL_MODELS))
 def test_logits_loss_and_gradients_are_transformers_and_an_export_gives_them_back(on_ranks, tmp_path, name):
     model = random_model(name, tmp_path / "hf")
     wanted = model(IDS).logits
     loss = F.cross_entropy(wanted.flatten(0, 1), LABELS.flatten())
+    apart = torch.cat([model(document).logits for document in IDS.split([5, 7], 1)], 1)
+    packed = on_ranks(2, packed_loss, TP, "2", BOTH_SPLITS["seq"], "--load", tmp_path / "hf")[0]
+    assert packed.item() == pytest.approx(F.cross_entropy(apart.mT, LABELS).item(), abs=1e-5)
     loss.backward()
     for parameter in model.parameters():  # saved as a model, the gradients get our names
-        parameter.data = parameter.grad if parameter.numel() else parameter.data
+        parameter.data = parameter.data if parameter.grad is None else parameter.grad
     model.save_pretrained(tmp_path / "gradients")
     gradients = {key: each for (_, key), each in tensors(tmp_path / "gradients").items() if "expert_bias" not in key}
-    assert sum(map(torch.numel, gradients.values())) == model.num_parameters()
+    assert sum(map(torch.numel, gradients.values())) == model.num_parameters(only_trainable=True)
     assert wanted.std() > 0.1
 
     for split in BOTH_SPLITS.values():
@@ -138,13 +166,9 @@ def test_the_published_spelling_is_the_model_that_transformers_makes_of_it(name)
 
 
 def published(name, folder):
-    """The config without its quantization, which is refused."""
     config = json.loads((CONFIGS / f"{name}.json").read_text())
     (folder / "config.json").write_text(json.dumps(config))
-    if quantized := config.pop("quantization_config", None):
-        with pytest.raises(UserError, match=f"quantized weights .*'{quantized['quant_method']}'.* in bf16"):
-            open_checkpoint(str(folder))
-        (folder / "config.json").write_text(json.dumps(config))
+    config.pop("quantization_config", None)  # transformers counts the parameters of the plain model
     return config
 
 
@@ -171,7 +195,11 @@ def test_a_published_config_passes_the_dry_run_with_transformers_count(tmp_path,
     [
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention True"),
-        ("gemma3_text", {"model_type": "gemma3"}, "a vision encoder"),
+        ("gemma3_text", {"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'.* fp8 or mxfp4"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv 8.0"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob True"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}, "mlp_layer_types"),
+        ("seed_oss", {"attention_out_bias": True}, "only some of attention_bias"),
         ("gemma3_text", {"rope_parameters": {SLIDING: YARN}}, "one RoPE scaling for windowed layers and another"),
         ("gemma3_text", {"query_pre_attn_scalar": 0}, "a setting of the wrong type"),
         ("olmo3", {"layer_types": [FULL, "linear_attention"]}, "layers of type 'linear_attention'"),
@@ -195,17 +223,14 @@ def test_a_feature_that_we_lack_is_named(tmp_path, name, change, named):
 @pytest.mark.parametrize(
     ("model_type", "named"),
     [
-        ("nemotron_h", "state-space or linear-attention layers"),
-        ("olmo_hybrid", "state-space or linear-attention layers"),
-        ("lfm2", "state-space or linear-attention layers"),
-        ("qwen3_5", "a vision encoder, state-space or linear-attention layers"),
-        ("glm_moe_dsa", "sparse attention"),
-        ("glm4_moe", "a table of its settings and tensor names"),
+        ("jamba", "it needs Mamba-1 layers; "),
+        ("glm_moe_dsa", "it needs sparse attention; "),
+        ("starcoder2", ""),
     ],
 )
-def test_another_family_is_refused_with_what_it_needs(tmp_path, model_type, named):
+def test_another_family_is_refused_with_what_it_is_known_to_need(tmp_path, model_type, named):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
-    with pytest.raises(UserError, match=f"it needs {named};"):
+    with pytest.raises(UserError, match=rf"\({named}we do not read this family"):
         open_checkpoint(str(tmp_path))
 
 

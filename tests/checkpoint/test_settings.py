@@ -113,10 +113,13 @@ def test_a_changed_end_token_is_named(chat):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_key_that_transformers_saves_is_used_or_harmless(family):
-    config = json.loads(transformers.AutoConfig.for_model(family).to_json_string())
+    needed = {"num_experts_per_tok": 6} if family == "deepseek_v2" else {}  # it has no default
+    config = json.loads(transformers.AutoConfig.for_model(family, **needed).to_json_string())
     assert ignored_settings(config) == []
     assert ignored_settings(config | {"logit_scale": 0.5}) == ["logit_scale '0.5'"]
     for alias, key in type(transformers.AutoConfig.for_model(family)).attribute_map.items():
+        if (family, alias) in (("ernie4_5_moe", "num_mtp_layers"), ("glm4_moe_lite", "head_dim")):
+            continue  # the first is not trained, and the second is refused unless it equals its key
         for name in (alias, key):
             value = 2 * config.get(key, config.get(alias))
             theirs = transformers.AutoConfig.for_model(**config | {name: value})
@@ -159,9 +162,10 @@ def test_no_export_is_one_that_transformers_rejects():
     uneven = dict(hidden_size=34, kv_channels=8)
     config = config_from_flags(replace(LLAMA_MODEL, **uneven), DENSE)
     assert transformers.AutoConfig.for_model(**config).architectures == ["MistralForCausalLM"]
-    for model in (replace(GPT_MODEL, **uneven), replace(LLAMA_MODEL, **uneven, disable_bias_linear=False)):
-        with pytest.raises(UserError, match="needs a --hidden-size that is a multiple of --num-attention-heads"):
-            config_from_flags(model, DENSE)
+    config = config_from_flags(replace(LLAMA_MODEL, **uneven, disable_bias_linear=False), DENSE)
+    assert transformers.AutoConfig.for_model(**config).architectures == ["SeedOssForCausalLM"]
+    with pytest.raises(UserError, match="needs a --hidden-size that is a multiple of --num-attention-heads"):
+        config_from_flags(replace(GPT_MODEL, **uneven), DENSE)
 
 
 @pytest.mark.parametrize("size", [53, pytest.param(70, marks=pytest.mark.slow)])

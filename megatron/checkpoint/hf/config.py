@@ -14,6 +14,8 @@ from megatron.checkpoint.compare import Meanings, differences
 from megatron.checkpoint.hf.families import FAMILIES
 from megatron.checkpoint.hf.family import Settings, Unsupported
 from megatron.checkpoint.hf.lacking import lacking
+from megatron.checkpoint.hf.multimodal import OTHER_NAMES, TEXT_TYPES, text_config
+from megatron.checkpoint.hf.quantized import method_of
 from megatron.config.effects import meanings
 from megatron.config.flag import flags_of, option, quoted
 from megatron.config.model import ModelConfig
@@ -22,10 +24,9 @@ from megatron.errors import UserError
 
 COUNTS = ("num_layers", "num_experts", "moe_router_topk")  # loops run over these
 # Of every family: what the flags take, what must be absent or plain, and what changes neither logits nor training.
-USED = ("model_type", "architectures", "vocab_size", "tie_word_embeddings")
+USED = ("model_type", "architectures", "vocab_size", "tie_word_embeddings", "quantization_config")
 PLAIN: Settings = {
     "is_causal": (True,),
-    "quantization_config": (None, {}),
     "per_layer_config": (None, {}),
     "pruned_heads": (None, {}),
 }
@@ -40,14 +41,13 @@ HARMLESS: Settings = dict.fromkeys(
 
 
 def flags_from_config(config: Settings) -> Settings:
+    config = text_config(config)
     if (family := FAMILIES.get(config.get("model_type", ""))) is None:
-        model_type = config.get("model_type")
-        raise Unsupported(f"model_type {model_type!r} (it needs {lacking(config)}; we read {', '.join(FAMILIES)})")
-    if quantized := config.get("quantization_config"):
-        raise Unsupported(
-            f"quantized weights (quantization_config with quant_method {quantized.get('quant_method')!r})",
-            "Load a copy in bf16, such as transformers saves after loading this one with dequantize=True.",
-        )
+        needs = f"it needs {features}; " if (features := lacking(config)) else ""
+        known = [*FAMILIES, *(name for name, text in (OTHER_NAMES | TEXT_TYPES).items() if text in FAMILIES)]
+        way = f"The families that load are {', '.join(sorted(known))}."
+        raise Unsupported(f"model_type {config.get('model_type')!r} ({needs}we do not read this family)", way)
+    method_of(config)
     accepted = PLAIN | family.accepted
     config = family.defaults | {key: values[0] for key, values in accepted.items()} | config
     config |= {key: config[alias] for alias, key in family.aliases.items() if alias in config}
@@ -80,6 +80,7 @@ def _unused(config: Settings) -> Settings:
 
 def ignored_settings(config: Settings) -> list[str]:
     """Returns the settings that may change the model or its training in `transformers`, and that we ignore."""
+    config = text_config(config)
     family = FAMILIES[config["model_type"]]
     harmless = HARMLESS | family.harmless
     ours = _written(config["model_type"], *model_of(config))  # such as GPT-2's embd_pdrop, which follows another key

@@ -3,16 +3,18 @@
 import json
 from pathlib import Path
 
+import safetensors.torch
 import torch
 
 from megatron.checkpoint import tokenizer_files
+from megatron.checkpoint.hf import multimodal
 from megatron.checkpoint.hf.config import config_from_flags, model_of, with_settings
 from megatron.checkpoint.hf.families import FAMILIES
 from megatron.checkpoint.hf.family import Settings
 from megatron.checkpoint.hf.tokenizer import Exported, export_tokenizer
 from megatron.checkpoint.hf.weights import write_hf, write_json
 from megatron.checkpoint.source import Source
-from megatron.checkpoint.tokenizer_files import CONFIG, GENERATION
+from megatron.checkpoint.tokenizer_files import CONFIG, GENERATION, OTHER_TENSORS, PROCESSORS
 from megatron.config.data import TokenizerConfig
 from megatron.data.tokenizers import Tokenizer
 from megatron.errors import UserError
@@ -28,7 +30,8 @@ def export_hf(
 ) -> list[str]:
     """Returns warnings. `built` is None if the tokenizer is not here, and `other_ids` is --allow-tokenizer-change."""
     carried, warnings = tokenizer_files.model_settings(source, flags)
-    earlier, generation = (json.loads(carried.get(name, "{}")) for name in (CONFIG, GENERATION))
+    outer, generation = (json.loads(carried.get(name, "{}")) for name in (CONFIG, GENERATION))
+    earlier = multimodal.text_config(outer)
     config = config_from_flags(source.model, source.moe, prefer=earlier.get("model_type"))
     # Null too, or `transformers` would take the family's usual ids.
     ids: Settings = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
@@ -57,7 +60,15 @@ def export_hf(
             warnings += [f"eos_token_id in {name} gains {built.eod}, the tokenizer's end of document"] if ends else []
     if generation:
         write_json(folder / GENERATION, generation)
-    write_hf(source, folder, dtype, config)
+    others = safetensors.torch.load(carried[OTHER_TENSORS]) if OTHER_TENSORS in carried else {}
+    if others and config["model_type"] != earlier["model_type"]:
+        warnings.append(f"the model is no longer a {earlier['model_type']}, so its untrained tensors are left behind")
+        others = {}
+    if others and multimodal.is_multimodal(outer):
+        tokenizer_files.write(folder, {name: carried[name] for name in PROCESSORS if name in carried})
+        write_hf(source, folder, dtype, multimodal.whole_config(outer, config), others)
+    else:
+        write_hf(source, folder, dtype, config, others)
     if source.moe.moe_expert_capacity_factor:
         warnings.append("--moe-expert-capacity-factor is left behind: as in generate.py, the export drops no tokens")
     if source.model.mtp_num_layers and not model_of(config)[0].mtp_num_layers:

@@ -40,8 +40,10 @@ class Family:
     stacked: str = "(?!)"  # for their tensors with a leading dim of experts
     alternating: str = "(?!)"  # for those in which the rows of our parts alternate
     one_row: str = "(?!)"  # for their matrices of one row, which are vectors here
+    untrained: str = "(?!)"  # for their tensors that change no logit, and that an export puts back unchanged
     # Patterns for their tensors that are this many groups of rows, each with its share of every one of our parts.
     grouped: dict[str, Callable[[ModelConfig], int]] = field(default_factory=dict)
+    constants: tuple[Callable[[Settings], dict[str, float]], ...] = ()  # their scalar tensors, which are fixed here
     optional: dict[str, str] = field(default_factory=dict)  # keys that count only if a tensor's name ends like this
     folded: tuple[str, ...] = ("apply_layernorm_1p",)  # flags that an export works into the tensors
 

@@ -11,15 +11,17 @@ BY_FAMILY = {
     "bloom mpt": "ALiBi positions",
     "opt": "a ReLU MLP and offset positions",
     "olmo": "norms without weights",
-    "apertus*": "the xIELU activation",
+    "mamba falcon_mamba jamba zamba": "Mamba-1 layers",
+    "xlstm": "mLSTM layers",
+    "blt": "patches of bytes",
+    "longcat_flash": "experts that compute nothing",
     "llama4*": "attention in chunks, router weights on the experts' inputs",
     "*bert *berta* electra": "attention that is not causal",
 }
 # Shell patterns of keys that are set, and of kinds of layer.
 BY_KEY = {
     "is_encoder_decoder": "an encoder",
-    "vision_config": "a vision encoder",
-    "*mamba* ssm_* state_size linear_att* linear_*_heads conv conv_L_cache": "state-space or linear-attention layers",
+    "hidden_size_per_layer_input": "an embedding for each layer",
     "index_topk *sparse_attention": "sparse attention",
     "alibi": "ALiBi positions",
     "use_parallel_residual": "attention and MLP in parallel",
@@ -28,13 +30,11 @@ BY_KEY = {
 
 
 def lacking(config: Settings) -> str:
-    if (model_type := config.get("model_type")) == "gemma3":
-        return "a vision encoder; save its language model alone, as gemma3_text"
+    """Returns the features that this model is known to need, if any. It may need more."""
     both = config | (config.get("text_config") or {})
     keys = [*(key for key, value in both.items() if value), *map(str, both.get("layer_types") or ())]
-    found = dict.fromkeys(_matching(BY_FAMILY, [str(model_type)]) + _matching(BY_KEY, keys))
-    unknown = "modelling code of its own" if config.get("auto_map") else "a table of its settings and tensor names"
-    return ", ".join(found) or unknown
+    found = dict.fromkeys(_matching(BY_FAMILY, [str(config.get("model_type"))]) + _matching(BY_KEY, keys))
+    return ", ".join(found)
 
 
 def _matching(table: dict[str, str], names: list[str]) -> list[str]:

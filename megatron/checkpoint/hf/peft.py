@@ -24,6 +24,7 @@ from megatron.checkpoint.compare import model_differences
 from megatron.checkpoint.files import DTYPES, Entry
 from megatron.checkpoint.hf.config import config_from_flags, model_of
 from megatron.checkpoint.hf.families import FAMILIES
+from megatron.checkpoint.hf.multimodal import module_name, text_config
 from megatron.checkpoint.hf.packing import Packed, packing
 from megatron.checkpoint.hf.weights import write_json
 from megatron.checkpoint.pieces import Damaged, Stored
@@ -80,12 +81,15 @@ def _places(packed: Packed) -> list[tuple[Weight, Tensor]]:
 def _targets(source: Source, base: Source) -> tuple[list[Target], list[Target]]:
     """Returns the targets as `transformers` builds them, and the single experts that older releases built."""
     settings = tokenizer_files.model_settings(base, base.tokenizer)[0].get(tokenizer_files.CONFIG, "{}")
-    config = config_from_flags(source.model, source.moe, prefer=json.loads(settings).get("model_type"))
-    modules, singles = [], []
+    whole = json.loads(settings)
+    config = config_from_flags(source.model, source.moe, prefer=text_config(whole).get("model_type"))
+    modules: list[Target] = []
+    singles: list[Target] = []
     for packed in packing(FAMILIES[config["model_type"]], *model_of(config)):
         first = packed.parts[0]
         if is_projection(first) and first.layer.depth < source.model.num_layers:  # it builds no prediction layers
-            target = Target(packed.name.removesuffix(".weight"), _places(packed), packed.experts, packed.transposed)
+            name = module_name(whole, packed.name.removesuffix(".weight"))
+            target = Target(name, _places(packed), packed.experts, packed.transposed)
             (singles if first.expert and not packed.experts else modules).append(target)
 
     def stack_of(single: Target) -> str:

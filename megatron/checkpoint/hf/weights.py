@@ -1,39 +1,41 @@
 """A Hugging Face model's tensors. One table of names serves both directions."""
 
 import json
-import math
 import re
 import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from megatron.atomic import write_durably
 from megatron.checkpoint import files, tokenizer_files
-from megatron.checkpoint.files import DTYPES, PIECE_BYTES, Entry
+from megatron.checkpoint.files import DTYPES, Entry
+from megatron.checkpoint.hf import multimodal
 from megatron.checkpoint.hf.config import flags_from_config, ignored_settings, model_of
 from megatron.checkpoint.hf.families import FAMILIES
-from megatron.checkpoint.hf.family import Settings, Unsupported
+from megatron.checkpoint.hf.family import Family, Settings, Unsupported
 from megatron.checkpoint.hf.packing import Packed, packing
-from megatron.checkpoint.pickles import read_archive
-from megatron.checkpoint.pieces import Damaged, Piece, Stored, row_blocks
+from megatron.checkpoint.hf.quantized import decoded
+from megatron.checkpoint.hf.stored import FORMS, respelled, stored_tensors
+from megatron.checkpoint.pieces import Stored
 from megatron.checkpoint.source import Source, Tensors
-from megatron.checkpoint.tokenizer_files import CONFIG
+from megatron.checkpoint.tokenizer_files import CONFIG, OTHER_TENSORS
 from megatron.data import hub
 from megatron.errors import UserError
 
 FILE_BYTES = 5 * 10**9
-FORMS = ("model.safetensors", "pytorch_model.bin")
-# Masks, tables of angles, and the copies of the embedding and the head in a layer of multi-token prediction.
-NOT_WEIGHTS = re.compile(r".*\.(attn\.(masked_)?bias|inv_freq|\d+\.(embed_tokens|shared_head\.head)\.weight)")
+CONSTANTS_DIFFER = 2**-8  # by at most this share, since files hold them rounded to bf16
 
 
 def download(name: str, weights: bool, revision: str | None = None) -> Path:
     """The local copy of a model on the hub: its settings and tokenizer, and one form of its weights if `weights`."""
-    small = [CONFIG, tokenizer_files.GENERATION, *tokenizer_files.HUGGING_FACE_FILES]
+    small = [CONFIG, tokenizer_files.GENERATION, *tokenizer_files.PROCESSORS, *tokenizer_files.HUGGING_FACE_FILES]
     for form in ("model*.safetensors*", "pytorch_model*.bin*") if weights else (CONFIG,):
         try:
             folder = hub.snapshot(name, [*small, form], revision)
@@ -49,9 +51,9 @@ def download(name: str, weights: bool, revision: str | None = None) -> Path:
 
 def open_hf(folder: Path, hub_name: str | None = None) -> Source:
     """`folder` of a model on the hub holds only its config so far; the weights are fetched when first needed."""
-    config = files.read_json(folder / CONFIG)
+    whole = files.read_json(folder / CONFIG)
     try:
-        config, absent = _as_held(config, folder, hub_name)
+        config, absent = _as_held(multimodal.text_config(whole), folder, hub_name)
         flags, ignored = flags_from_config(config), ignored_settings(config)
     except Unsupported as error:
         refusal = f"{folder / CONFIG} has {error}, which megatron-domino cannot compute."
@@ -70,11 +72,23 @@ def open_hf(folder: Path, hub_name: str | None = None) -> Source:
     if any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt", "tokenizer.model")):
         flags |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(folder)}
 
+    def held() -> tuple[dict[str, Stored], dict[str, Stored]]:
+        tensors = stored_tensors(download(hub_name, True, revision=folder.name) if hub_name else folder)
+        return _text_and_others(decoded(tensors, config), whole)
+
     def index() -> Tensors:
-        theirs = _stored_tensors(download(hub_name, True, revision=folder.name) if hub_name else folder)
-        return {"weight": _logical(theirs, config, source)}
+        return {"weight": _logical(held()[0], config, source)}
+
+    def carried() -> dict[str, bytes]:
+        with files.reading(folder):
+            others = {name: stored.read() for name, stored in held()[1].items()}
+        return {OTHER_TENSORS: safetensors.torch.save(others)} if others else {}
 
     source = Source(path=folder, format="hf", flags=flags, index=index)
+    if multimodal.is_multimodal(whole) or FAMILIES[config["model_type"]].untrained != Family.untrained:
+        source.carried = carried
+    if multimodal.is_multimodal(whole):
+        source.notices.append(f"taking the text model of {folder}; an export puts its other tensors back unchanged")
     source.notices += [f"{folder} holds no tensors for {key} in its {CONFIG}, so it is taken as 0" for key in absent]
     if ignored:
         source.notices.append(
@@ -84,10 +98,22 @@ def open_hf(folder: Path, hub_name: str | None = None) -> Source:
     return source
 
 
+def _text_and_others(tensors: dict[str, Stored], whole: Settings) -> tuple[dict[str, Stored], dict[str, Stored]]:
+    """Returns the tensors that we train, named as in a model of text alone, and the rest under their own names."""
+    family, text, others = FAMILIES[multimodal.text_config(whole)["model_type"]], {}, {}
+    for name, stored in tensors.items():
+        inner = multimodal.text_name(name)
+        if re.fullmatch(family.untrained, name) or (inner is None and multimodal.is_multimodal(whole)):
+            others[name] = stored
+        else:
+            text[inner or name] = stored
+    return text, others
+
+
 def _as_held(config: Settings, folder: Path, hub_name: str | None) -> tuple[Settings, list[str]]:
     """The config without the parts that it names and the files lack, and their keys. transformers saves such files."""
     family = FAMILIES.get(config.get("model_type", ""))
-    if not family or not family.optional or config.get("quantization_config"):
+    if not family or not family.optional:
         return config, []
     named = [key for key in family.optional if (family.defaults | config)[key]]
     held = _tensor_names(folder, hub_name) if named else []
@@ -105,11 +131,14 @@ def _tensor_names(folder: Path, hub_name: str | None) -> list[str]:
                 return list(files.read_json(index)["weight_map"])
     folder = download(hub_name, True, revision=folder.name) if hub_name else folder
     with files.reading(folder):
-        return list(_stored_tensors(folder)) if any((folder / single).exists() for single in FORMS) else []
+        return list(stored_tensors(folder)) if any((folder / single).exists() for single in FORMS) else []
 
 
-def write_hf(source: Source, folder: Path, dtype: torch.dtype | None, config: Settings) -> None:
-    """Writes config.json and the weights, holding one tensor at a time."""
+def write_hf(
+    source: Source, folder: Path, dtype: torch.dtype | None, whole: Settings, others: Mapping[str, Tensor]
+) -> None:
+    """Writes `whole` as config.json, the weights one tensor at a time, and the tensors `others` as they are."""
+    config = multimodal.text_config(whole)
     dtype = dtype or source.tensors["weight"][source.spec.embedding.words.name].dtype
     family, (model, moe) = FAMILIES[config["model_type"]], model_of(config)
     held = source.refusing_non_finite(dtype).tensors["weight"]
@@ -121,10 +150,14 @@ def write_hf(source: Source, folder: Path, dtype: torch.dtype | None, config: Se
         return tensor.double() + shift if shift and packed.parts[0].role == "gain" else tensor
 
     entries = [Entry(name, shape, dtype, partial(torch.zeros, shape)) for name, shape in _zeros(config).items()]
+    entries += [Entry(name, (), dtype, partial(torch.tensor, value)) for name, value in _constants(config).items()]
     for packed in packing(family, model, moe):
         # The bias that picks experts moves in steps too small for 16 bits.
         stored_as = torch.float32 if packed.parts[0].role == "buffer" else dtype
         entries.append(Entry(packed.name, packed.shape, stored_as, partial(values, packed)))
+    if multimodal.is_multimodal(whole):
+        entries = [replace(entry, key=multimodal.whole_name(entry.key, others)) for entry in entries]
+    entries += [Entry(name, tuple(tensor.shape), tensor.dtype, tensor.detach) for name, tensor in others.items()]
     groups: list[list[Entry]] = [[]]
     filled = 0
     for entry in entries:
@@ -140,7 +173,7 @@ def write_hf(source: Source, folder: Path, dtype: torch.dtype | None, config: Se
         size = sum(entry.nbytes for group in groups for entry in group)
         where = {entry.key: name for name, group in zip(names, groups) for entry in group}
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": where})
-    write_json(folder / CONFIG, {**config, "torch_dtype": str(dtype).removeprefix("torch.")})
+    write_json(folder / CONFIG, {**whole, "torch_dtype": str(dtype).removeprefix("torch.")})
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -148,18 +181,31 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def _zeros(config: Settings) -> dict[str, tuple[int, ...]]:
-    return {name: shape for listed in FAMILIES[config["model_type"]].zeros for name, shape in listed(config).items()}
+    family = FAMILIES[config["model_type"]]
+    return {name: shape for listed in family.zeros for name, shape in listed(family.defaults | config).items()}
+
+
+def _constants(config: Settings) -> dict[str, float]:
+    family = FAMILIES[config["model_type"]]
+    return {name: value for listed in family.constants for name, value in listed(family.defaults | config).items()}
 
 
 def _logical(theirs: dict[str, Stored], config: Settings, source: Source) -> dict[str, Stored]:
     weights: dict[str, Stored] = {}
     family = FAMILIES[config["model_type"]]
-    for packed in packing(family, source.model, source.moe):
+    table = packing(family, source.model, source.moe)
+    theirs = respelled(theirs, [*(packed.name for packed in table), *_zeros(config), *_constants(config)])
+    for packed in table:
         name = packed.name
-        stored = theirs.pop(name, None) or theirs.pop(name.partition(".")[2], None)  # a base model has no prefix
-        if stored is None:
+        if (stored := theirs.pop(name, None)) is None:
             raise UserError(f"{source.path} lacks the tensor {name}, which its {CONFIG} calls for.")
-        if len(packed.parts) > 1 and stored.shape != packed.shape:  # the others are checked under their logical names
+        if stored.dtype not in DTYPES.values():
+            raise UserError(
+                f"{source.path} holds {name} as {stored.dtype}, without scales that its {CONFIG} describes. "
+                "Load a model that is not quantized, or whose quant_method is fp8 or mxfp4."
+            )
+        as_it_is = len(packed.parts) == 1 and not packed.experts and stored.shape  # checked under its logical name
+        if not as_it_is and stored.shape != packed.shape:
             raise UserError(
                 f"{name} is {list(stored.shape)} in {source.path}, but its {CONFIG} calls for {list(packed.shape)}."
             )
@@ -167,6 +213,9 @@ def _logical(theirs: dict[str, Stored], config: Settings, source: Source) -> dic
     for name in _zeros(config):
         if (stored := theirs.pop(name, None)) and stored.read().any():
             raise UserError(f"{source.path} has a {name} that is not zero, which megatron-domino cannot compute.")
+    for name, value in _constants(config).items():
+        if (stored := theirs.pop(name, None)) and not ((stored.read() / value - 1).abs() <= CONSTANTS_DIFFER).all():
+            raise UserError(f"{source.path} has a {name} that is not {value}, which megatron-domino cannot compute.")
     words = weights[source.spec.embedding.words.name]
     if (head := theirs.get("lm_head.weight")) and not torch.equal(head.read(), words.read()):
         raise UserError(
@@ -177,33 +226,3 @@ def _logical(theirs: dict[str, Stored], config: Settings, source: Source) -> dic
     if extra := sorted(name for name in theirs if name != "lm_head.weight" and not name.startswith(spare)):
         raise UserError(f"{source.path} holds the tensor {extra[0]}, which its {CONFIG} has no place for.")
     return weights
-
-
-def _stored_tensors(folder: Path) -> dict[str, Stored]:
-    for single, read in zip(FORMS, (_safetensors, read_archive)):
-        index = folder / f"{single}.index.json"
-        if (folder / single).exists():
-            names = [single]
-        elif index.exists():
-            with files.reading(index):
-                names = sorted(set(files.read_json(index)["weight_map"].values()))
-        else:
-            continue
-        found = [item for name in names for item in read(folder / name).items()]
-        return {key: stored for key, stored in found if not NOT_WEIGHTS.fullmatch(key)}
-    raise Damaged(f"{folder} has a {CONFIG} but no model.safetensors or pytorch_model.bin.")
-
-
-def _safetensors(path: Path) -> dict[str, Stored]:
-    tensors = {}
-    for key, (type_name, shape, offset) in files.read_header(path).items():
-        if NOT_WEIGHTS.fullmatch(key):
-            continue
-        if type_name not in DTYPES or not shape:
-            raise UserError(f"{path} holds {key} as {type_name} {list(shape)}. Load a model that is not quantized.")
-        dtype, pieces = DTYPES[type_name], []
-        for start, size in row_blocks(shape, dtype, PIECE_BYTES):
-            at = offset + start[0] * math.prod(shape[1:]) * dtype.itemsize
-            pieces.append(Piece(start, size, partial(files.read_tensor, path, at, size, dtype)))
-        tensors[key] = Stored(shape, dtype, pieces)
-    return tensors
