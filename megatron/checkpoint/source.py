@@ -99,7 +99,10 @@ class Source:
         return self.flags.get("own_block")
 
     def as_stock(self, allowed: bool) -> "Source":
-        """For a tool that knows only the stock block, without adapters. `allowed` is its --allow-recipe-change."""
+        """Returns this source for a tool that knows only the stock block, without adapters.
+
+        `allowed` is its --allow-recipe-change.
+        """
         if self.lora.lora_rank:
             return self.merged().as_stock(allowed)
         if self.own_block is None:

@@ -45,7 +45,7 @@ class Attending(SublayerModule):
             self._query_scale = QueryScale(*spec.query_scale, mesh.device, parts.dtype)
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        """From [rows, length, heads, width] to [tokens, heads x value width]."""
+        """Attends, from [rows, length, heads, width] to [tokens, heads x value width]."""
         parts, spec, sinks = self._parts, self._heads_spec, None
         if spec.softmax != "vanilla":
             sinks = q.new_zeros(q.shape[2]) if self.sinks is None else self.sinks.weight[self._own_sinks]
@@ -82,7 +82,7 @@ class Attention(Attending):
         heads = share(spec.heads, mesh.tp.size, mesh.tp.rank)
         self._projected = len(heads) + 2 * len(kv_heads_of(heads, per_kv))
         self._widths = [len(part) * width for part in (heads, *[kv_heads_of(heads, per_kv)] * 2)]
-        self._repeated = width * (heads.start % per_kv > 0)  # entries of a key head that an earlier rank has too
+        self._repeated = width if heads.start % per_kv else 0  # entries of a key head that an earlier rank has too
         self._ulysses = Ulysses(mesh.cp, heads, per_kv, width, mesh.device) if mesh.cp.size > 1 else None
         if self._ulysses is not None:
             heads = self._ulysses.heads
