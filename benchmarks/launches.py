@@ -88,6 +88,19 @@ MODES = {"eager": "--cuda-graphs off", "graphs": ""}
 HEADER = ["job", "run as", "launches", "host waits", "host ms", "rest: launches", "peak GiB", "plan", "reserved"]
 
 
+class LoneStore(dist.Store):
+    """Stands in for the other ranks at start-up. NCCL asks them for an id of 128 bytes, which the simulator ignores."""
+
+    def set(self, key: str, value: Any) -> None:
+        pass
+
+    def get(self, key: str) -> bytes:
+        return bytes(128)
+
+    def check(self, keys: list[str]) -> bool:
+        return False
+
+
 class Cost(NamedTuple):
     launches: float
     host_waits: float
@@ -177,7 +190,8 @@ def measure(world: int, flags: list[str], rounds: int, pp_rank: int) -> list[str
         raise UserError(f"--pp-rank {pp_rank} is not a rank of a pipeline of {layout.pp}. Choose other --jobs.")
     prepare_cuda(config, os.environ, old_gpu=True)
     torch.cuda.set_device(device)
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=pp_rank * world // layout.pp, world_size=world)
+    store = LoneStore()  # PyTorch keeps no reference to it
+    dist.init_process_group("nccl", store=store, rank=pp_rank * world // layout.pp, world_size=world)
     with without_values():
         engine = Engine(config, Mesh(config, device), draw=False)
         few = steady_count(engine)

@@ -50,7 +50,12 @@ def most_open(rank: RankPlan, load: Load, schedule: Schedule) -> Held:
         sizes = {("forward", chunk): size for chunk, size in enumerate(stored)} | {("backward", 0): postponed}
         sizes["forward", len(stored) - 1] += rank.head.stored(load) if rank.last else 0
         pools, closed = _pools(shape, at, count)
-        kept = sum(times * max(sizes[each] for each in kinds) for kinds, times in pools.items())
+        # Postponed layers leave some of forward's tensors in place, and the gaps between them are too small to reuse.
+        reused = postponed + min(sum(count * unit.stored(load) for unit, count in units.items()), stored[0])
+        kept = 0.0
+        for kinds, times in pools.items():
+            both = {("forward", 0), ("backward", 0)} <= kinds
+            kept += times * max(reused if both else 0, *(sizes[each] for each in kinds))
         return Held(kept, stored[-1] if closed else 0, 0)
     sized = [*stored, postponed]
     moments = _open_counts(shape, at, count)

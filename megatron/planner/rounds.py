@@ -59,7 +59,7 @@ def kinds_of(shape: Schedule, rank: int, count: int) -> Counter[Round]:
 
 
 def _kind(current: Round, shape: Schedule, count: int) -> Round:
-    tasks, slots = [], dict[tuple[int, int], int]()
+    tasks, slots = list[Task](), dict[tuple[int, int], int]()
     for kind, microbatch, stage, _, sliced, *_ in (own := current.tasks):
         number = FIRST if microbatch == 0 else LAST if microbatch == count - 1 else BETWEEN
         slot = slots.setdefault((microbatch, stage), len(slots))
