@@ -100,7 +100,8 @@ def load(args: argparse.Namespace, mesh: Mesh) -> dict[str, Any]:
             return get_peft_model(cut(name), LoraConfig(r=RANK, target_modules="all-linear"))
 
         if args.trainer_lora:
-            models = {PEER: adapted(PEER), **dict.fromkeys(SPLITS, adapted_engine(folder, args, mesh))}
+            engine = adapted_engine(folder, args, mesh)
+            models: dict[str, Any] = {PEER: adapted(PEER)} | {str(name): engine for name in SPLITS}
         else:
             models = {name: cut(name) for name in (PEER, *SPLITS)}
             models |= {name + LORA: adapted(name) for name in (PEER, "batch")}

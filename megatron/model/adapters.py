@@ -5,6 +5,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from domino.linear import Adapter
+from megatron.errors import UserError
 from megatron.fused.reference import Dropout
 from megatron.model.parts import Parts
 from megatron.parallel.initial import seed_from
@@ -51,6 +52,16 @@ def freeze(unit: nn.Module) -> None:
     for parameter, stack in declared(unit).items():
         if not is_factor(stack[0].name):
             parameter.requires_grad_(False)
+
+
+def check_frozen(block: nn.Module) -> None:
+    """Refuses a user's block that has unfrozen a stock weight, which a checkpoint of adapters would not hold."""
+    for parameter, stack in declared(block).items():
+        if parameter.requires_grad and not is_factor(stack[0].name):
+            raise UserError(
+                f"Your block unfreezes {stack[0].name}, and --lora-rank trains no stock weight. Leave it frozen, or "
+                "drop the flag."
+            )
 
 
 def adapt(block: nn.Module, parts: Parts) -> None:

@@ -55,7 +55,8 @@ class Mesh:
         self.ep = self._group("ep", layout.groups(layout.dispatch_axes))
         # Operations on one group queue, and the small counts and choices must not wait behind another slice's tokens.
         self.ep_counts = self._group("ep_counts", layout.groups(layout.dispatch_axes))
-        self._group("etp", layout.groups(("etp",)) if layout.folded and config.model.bias else [])  # sums a bias
+        whole_in_experts = config.model.bias or config.lora.lora_rank  # a bias or a factor, whose gradient is summed
+        self._group("etp", layout.groups(("etp",)) if layout.folded and whole_in_experts else [])
         self._dp_partition = tuple(layout.groups(("dp",)))
         self.dp = self._axis(self._dp_partition)
         self.shards = {k: self._data_group(f"{k}_shards", layout.groups(layout.shard_axes(k))) for k in WEIGHT_CLASSES}

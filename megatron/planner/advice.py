@@ -208,7 +208,8 @@ def _tokens_a_second(job: Candidate) -> float:
 
 def _mfu(job: Candidate) -> str:
     config, peak = job.config, job.cluster.peak_tflops
-    flops = _tokens_a_second(job) * flops_per_token(config.model, config.moe, causal=False)
+    frozen = bool(config.lora.lora_rank)
+    flops = _tokens_a_second(job) * flops_per_token(config.model, config.moe, causal=False, frozen=frozen)
     return f"{flops / config.world_size / peak / 1e12:.1%}" if peak else ""
 
 

@@ -124,7 +124,7 @@ class _Buffers:
         # A pair's forward has two units' weights of its own, and its backward sends gradients a unit later.
         self._paired = 0
         if pairs:
-            layers = [[unit] for unit in rank.units if isinstance(unit, LayerSpec)]
+            layers: list[list[Unit]] = [[unit] for unit in rank.units if isinstance(unit, LayerSpec)]
             sizes = (2 * self._gathered(each) + self._gradients(each) * load.gradient_element for each in layers)
             self._paired = max(sizes, default=0)
 

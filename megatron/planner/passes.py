@@ -82,6 +82,8 @@ class UnitTimes:
 
     def _weights(self, unit: Unit) -> Pass:
         """Returns the time of the weight gradients that a backward has postponed."""
+        if self._sliced.config.lora.lora_rank:
+            return Pass({MATMULS: 0.0})
         return Pass({MATMULS: self.backward(unit, True, True, False).parts[MATMULS]})
 
     def _work_out(self, unit: Unit, sliced: bool, postponed: bool) -> Passes:
@@ -141,10 +143,12 @@ def _add(
     if not cluster.on_gpu:
         seconds[HOST] += backend
     host = work.operators * cluster.operator_us / 1e6 + backend if cluster.on_gpu else 0.0
+    frozen = bool(load.config.lora.lora_rank)  # then there are no weight gradients to speak of
+    forward = FORWARD | {MATMULS: 1 / 2} if frozen else FORWARD
     for one, own, backward in zip(passes, exchanges, (False, True)):
-        shares = {name: 1 - share if backward else share for name, share in FORWARD.items()}
+        shares = {name: 1 - share if backward else share for name, share in forward.items()}
         parts = {name: seconds[name] * shares[name] for name in seconds}
-        deferred = parts[MATMULS] / 2 if backward else 0  # the weight gradients
+        deferred = parts[MATMULS] / 2 if backward and not frozen else 0  # the weight gradients
         if postponed:
             parts[MATMULS], deferred = parts[MATMULS] - deferred, 0
         one.add(_overlapped(parts, own, load.slices, deferred))

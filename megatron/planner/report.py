@@ -55,6 +55,9 @@ def _model(config: Config, spec: ModelSpec) -> Iterator[str]:
     if ahead := sum(math.prod(w.shape) for w in weights if 0 <= w.layer.depth - model.num_layers < depths):
         noun = "layers" if depths > 1 else "layer"
         yield f"multi-token prediction adds {depths} {noun}, with {ahead:,} of those parameters"
+    if (lora := config.lora).lora_rank:
+        trained = sum(math.prod(w.shape) for w in weights if not w.frozen)
+        yield f"LoRA of rank {lora.lora_rank} and scale {lora.scale:g} trains {trained:,} of those parameters"
 
 
 def _mesh(rank: RankPlan) -> Iterator[str]:

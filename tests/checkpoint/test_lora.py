@@ -173,6 +173,15 @@ def test_flags_that_contradict_the_adapters_are_refused(llama, flags, message):
         find_origin(parse(words(JOB, "--load", llama / "run", flags), 1))
 
 
+def test_rank_0_merges_the_adapters_and_trains_every_weight(on_ranks, llama, tmp_path):
+    start = JOB, "--lora-rank 0 --finetune --load", llama / "run"
+    adapted = on_ranks(1, logits, IDS, JOB, "--load", llama / "run")[0]
+    torch.testing.assert_close(on_ranks(1, logits, IDS, *start)[0], adapted, atol=3e-5, rtol=0)
+    on_ranks(1, train, *start, "--save-interval 4 --save", tmp_path)
+    assert open_checkpoint(str(tmp_path)).base is None and not factors_in(tmp_path)
+    assert ("exp_avg", "embedding.weight") in tensors(tmp_path)
+
+
 def test_without_a_base_a_checkpoint_is_whole(on_ranks, tmp_path):
     on_ranks(2, train, GPT, LORA, "--zero-stage 1 --optimizer muon --lora-dropout 0.1", *keeping(tmp_path / "run"))
     early, late = (tensors(tmp_path / "run", step) for step in (2, 4))

@@ -1,15 +1,18 @@
 """LoRA on real ranks. The reference is the oracle on merged weights, and the chain rule from those to the factors."""
 
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from megatron.config.layout import Layout
-from megatron.engine.step import Engine
+from megatron.engine.step import Engine, Recipe
 from megatron.errors import UserError
 from megatron.model import adapters
+from megatron.model.block import Block
 from megatron.parallel.shards import Shard
 from megatron.planner.rank import RankPlan
 from megatron.spec.adapters import is_factor
@@ -32,6 +35,7 @@ from megatron.tools.selfcheck.compare import (
 from megatron.tools.selfcheck.oracle import Oracle
 from tests.parallel.events import Recorder
 from tests.parallel.exact import CP, EP, ETP, PP, SPLITS, TOLERANCE, TP, assemble, assert_one_primary_copy, heads
+from tests.parallel.test_any_combination import DRAWS, FIRST, draw
 
 LORA = "--lora-rank 3 --lora-alpha 5"
 MOE = "--num-experts 3 --moe-ffn-hidden-size 10 --moe-shared-expert-intermediate-size 6 --moe-shared-expert-gate"
@@ -126,12 +130,20 @@ def assert_like_merged(case, outcomes, tolerance=TOLERANCE):
         slow(2, "--zero-stage 2 --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"),
         slow(2, f"{PP} 2 --lora-targets layers.1.mlp"),  # the first stage trains nothing
         slow(2, f"{TP} 2 {EP} 2 {ETP} 1 {LLAMA} {MOE} --sequence-parallel"),
-        slow(2, f"{ETP} 2 {LLAMA} {MOE} --lora-targets experts.up"),
+        (2, f"{ETP} 2 {LLAMA} {MOE} --lora-targets experts.up experts.down"),
     ],
     ids=lambda value: " ".join(str(value).split())[:90],
 )
 def test_loss_gradients_and_updates_are_one_process_s(pool, world, flags):
     case = Case(world, f"{LORA} {flags}", steps=2)
+    assert_like_merged(case, pool.run(run_adapted, case))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + DRAWS))
+def test_any_combination_with_adapters(pool, seed):
+    drawn = draw(seed)
+    case = replace(drawn, flags=f"{drawn.flags} {LORA}", steps=0)
     assert_like_merged(case, pool.run(run_adapted, case))
 
 
@@ -213,6 +225,58 @@ def test_adapters_add_no_collective_and_hide_as_many(pool):
     (plain, bare), (adapted, bare_adapted) = (pool.run(events, Case(2, f"{flags} {more}"))[0] for more in ("", LORA))
     assert plain == adapted and plain.total() >= 32
     assert bare_adapted <= bare + 1  # the first layer's last, since no gradient goes on to the embedding
+
+
+class Frozen(Block):
+    def __init__(self, parts, layer):
+        super().__init__(parts, layer)
+        self.requires_grad_(False)
+
+
+class Scaled(Block):
+    def __init__(self, parts, layer):
+        super().__init__(parts, layer)
+        self.factor = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, x, context):
+        return self.factor * (yield from super().forward(x, context))
+
+
+class Unfrozen(Block):
+    def __init__(self, parts, layer):
+        super().__init__(parts, layer)
+        self.mlp_norm.requires_grad_(True)
+
+
+def trained_and_flops(case, mesh, block):
+    engine = Engine(case.config, mesh, Recipe(block))
+    in_place = {torch.ops.aten.addmm_: lambda into, a, b, **_: 2 * a[0] * a[1] * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        engine.backward(random_batches(case.config, 1), 0)
+    assert {shard.name for shard in engine.state()["exp_avg"]} == {shard.name for shard in engine.gradients()}
+    return {shard.name for shard in engine.gradients()}, counter.get_total_flops()
+
+
+def test_a_user_s_frozen_weights_have_no_state_and_no_gradient_matmul(pool):
+    case = Case(1, LLAMA)
+    (_, every), (trained, fewer) = (pool.run(trained_and_flops, case, block)[0] for block in (Block, Frozen))
+    matrices = sum(
+        each.shape[0] * each.shape[1] for each in spec_of(case.config).weights.values() if each.role == "matrix"
+    )
+    assert trained == {"embedding.weight", "final_norm.weight", "output.weight"}
+    assert every - fewer == 2 * matrices * 3 * 13
+
+
+def refusal(case, mesh):
+    with pytest.raises(UserError, match=r"unfreezes layers\.0\.mlp_norm\.weight"):
+        Engine(case.config, mesh, Recipe(Unfrozen))
+
+
+def test_a_user_s_own_parameters_train_beside_the_adapters(pool):
+    case = Case(1, f"{LLAMA} {LORA} --lora-dropout 0.1")
+    ((trained, _),) = pool.run(trained_and_flops, case, Scaled)
+    assert trained == {*filter(is_factor, spec_of(case.config).weights), "layers.0.factor", "layers.1.factor"}
+    pool.run(refusal, case)
 
 
 def held_bytes(case, mesh):

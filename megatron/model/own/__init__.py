@@ -5,6 +5,7 @@ from functools import partial
 from torch import nn
 
 from megatron.errors import UserError
+from megatron.model.adapters import check_frozen
 from megatron.model.context import call_seeded
 from megatron.model.own.rules import Trial
 from megatron.model.own.stock import StockParts
@@ -25,6 +26,8 @@ class OwnCode:
         if parts.stock_blocks:
             return self._recipe.block(parts, layer)
         block = self._built(layer, self._stock).to(parts.mesh.device, parts.dtype)
+        if parts.config.lora.lora_rank:
+            check_frozen(block)
         self._blocks[parts.spec.layers[layer].layer.name] = block
         return block
 
