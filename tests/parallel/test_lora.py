@@ -144,6 +144,10 @@ def test_loss_gradients_and_updates_are_one_process_s(pool, world, flags):
 def test_any_combination_with_adapters(pool, seed):
     drawn = draw(seed)
     case = replace(drawn, flags=f"{drawn.flags} {LORA}", steps=0)
+    try:
+        _ = drawn.config
+    except UserError as refusal:
+        pytest.skip(f"refused without adapters too: {str(refusal).splitlines()[0]}")
     assert_like_merged(case, pool.run(run_adapted, case))
 
 
