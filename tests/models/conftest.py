@@ -3,7 +3,7 @@ import pytest
 from tests.ranks import Ranks
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def pool():
     worlds = {}
     yield worlds
