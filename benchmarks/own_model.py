@@ -136,7 +136,7 @@ def engine_trainer(engine: Engine, ids: Tensor, split: Any) -> Callable[[], Tens
 def trainer(model: Any, ids: Tensor) -> Callable[[], Tensor]:
     # One fused kernel cannot take both DTensors and tensors. A rate of 0 keeps all contenders' weights equal.
     kinds = dict.fromkeys(type(parameter) for parameter in model.train().parameters())
-    groups = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
+    groups: list[dict[str, Any]] = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
     optimizer = torch.optim.AdamW(groups, lr=0, fused=True)
 
     def step() -> Tensor:
