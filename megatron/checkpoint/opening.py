@@ -35,6 +35,8 @@ def open_checkpoint(name: str, step: int | None = None, hub: bool = True, base: 
             source = _open(path, base)
     if step is not None and (source.progress or {}).get("iteration") != step:
         raise UserError(f"--ckpt-step {step} does not fit {name}, which is one checkpoint and not of that iteration.")
+    if base is not None and source.base is None:
+        source.notices.append(f"--lora-base has no effect, since {source.path} names no base")
     return source
 
 
