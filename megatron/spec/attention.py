@@ -145,8 +145,8 @@ class AttentionSpec(HeadsSpec):
 
 
 def heads_at(site: Site) -> HeadsSpec:
-    model, window = site.model, site.model.window_of(site.index)
-    rope = rope_of(model, windowed=window is not None) if model.rotates(site.index) else None
+    model, window = site.model, site.model.window_of(site.pattern_index)
+    rope = rope_of(model, windowed=window is not None) if model.rotates(site.pattern_index) else None
     sizes = model.hidden_size, model.num_attention_heads, model.head_width, model.value_width
     query_scale = (model.query_scale_beta, model.query_scale_interval) if model.query_scale_beta else None
     scores = window, model.score_scale, model.softmax_type, query_scale

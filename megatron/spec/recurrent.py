@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from domino.slices import share
 from megatron.config import Config
@@ -33,7 +33,8 @@ CHUNK_OPERATORS = 18  # for each chunk of the scan in PyTorch
 Channels = dict[str, Cut]  # matrices of the projection, by name. A cut's block is the rows for a head, or a group.
 
 
-class Uniform(NamedTuple):
+@dataclass(frozen=True)
+class Uniform:
     """The quantile function of initial values that are spread evenly, and then pass through `then`."""
 
     low: float

@@ -78,7 +78,7 @@ class Site(NamedTuple):
     one_qkv_matmul: bool = True
 
     @property
-    def index(self) -> int:
+    def pattern_index(self) -> int:
         """The layer's place in the patterns of windows and RoPE, which start again for multi-token prediction."""
         depth, count = self.layer.depth, self.model.num_layers
         return depth if depth < count else depth - count

@@ -49,6 +49,14 @@ DEEPSEEK = dict(SMALL, num_key_value_heads=6, q_lora_rank=10, kv_lora_rank=7, qk
                 moe_intermediate_size=6, first_k_dense_replace=1, rope_theta=100.0)  # fmt: skip
 GLM = dict(SMALL, head_dim=8, rope_theta=100.0)
 GLM_EXPERTS = dict(n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=6, routed_scaling_factor=1.7)
+DELTA_NET = dict(SMALL, layer_types=["linear_attention", FULL], linear_num_key_heads=3, linear_num_value_heads=6,
+                 linear_key_head_dim=14, linear_value_head_dim=7)  # fmt: skip
+QWEN_HYBRID = dict(DELTA_NET, head_dim=8, rms_norm_eps=1e-3, rope_parameters=dict(
+    rope_type="default", rope_theta=100.0, partial_rotary_factor=0.75))  # fmt: skip
+QWEN_EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8, shared_expert_intermediate_size=10)
+NEMOTRON = dict(SMALL, head_dim=8, mamba_num_heads=6, mamba_head_dim=5, ssm_state_size=7, n_groups=3, chunk_size=8)
+GRANITE_4 = dict(SMALL, layer_types=["mamba", "attention"], mamba_n_heads=6, mamba_d_state=7, mamba_chunk_size=8,
+                 shared_intermediate_size=10, residual_multiplier=0.4, attention_multiplier=0.3)  # fmt: skip
 # By model_type and a remark. Each has the keys of the published configs, which transformers saves in its newer form.
 SMALL_MODELS = {
     "gemma3_text": dict(SMALL, head_dim=8, sliding_window=4, sliding_window_pattern=2, query_pre_attn_scalar=5,
@@ -90,8 +98,22 @@ SMALL_MODELS = {
     "ministral3": dict(SMALL, head_dim=8, rope_parameters=YARN | {
         LENGTH: 4, "rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}),
     "apertus": dict(SMALL, rope_scaling={"rope_type": "default"}, rope_theta=100.0),
+    "qwen3_5_text": QWEN_HYBRID,
+    "qwen3_5_moe_text": QWEN_HYBRID | QWEN_EXPERTS,
+    "qwen3_next": dict(QWEN_HYBRID, **QWEN_EXPERTS, mlp_only_layers=[1]),
+    "olmo_hybrid": DELTA_NET,
+    "olmo_hybrid without RoPE": dict(DELTA_NET, rope_parameters={"rope_theta": None}, linear_allow_neg_eigval=False),
+    "nemotron_h": dict(NEMOTRON, hybrid_override_pattern="M*E-", num_hidden_layers=4, n_routed_experts=6, n_group=3,
+                       topk_group=2, moe_intermediate_size=6, moe_shared_expert_intermediate_size=10,
+                       routed_scaling_factor=2.5, layer_norm_epsilon=1e-2),
+    "granitemoehybrid": dict(GRANITE_4, num_local_experts=4, position_embedding_type="nope"),
+    "granitemoehybrid dense": dict(GRANITE_4, num_local_experts=0, mamba_n_groups=2, position_embedding_type="rope"),
+    "granitemoehybrid without Mamba": dict(GRANITE_4, layer_types=["attention"] * 2, num_local_experts=4),
+    "lfm2": dict(SMALL, full_attn_idxs=[1], block_ff_dim=40, block_multiple_of=7, block_ffn_dim_multiplier=0.8),
+    "lfm2_moe": dict(SMALL, layer_types=["conv", FULL], num_dense_layers=1, num_experts=4, num_experts_per_tok=2,
+                     moe_intermediate_size=6, conv_L_cache=4),
 }  # fmt: skip
-QUICK = ("gemma3_text", "gpt_oss", "deepseek_v3", "ernie4_5_moe", "apertus")
+QUICK = ("qwen3_next", "nemotron_h", "gemma3_text", "gpt_oss", "deepseek_v3", "ernie4_5_moe", "apertus")
 
 
 def some_slow(names, quick=QUICK):
@@ -153,7 +175,12 @@ def test_logits_loss_and_gradients_are_transformers_and_an_export_gives_them_bac
         torch.testing.assert_close(got, gradients, atol=1e-5, rtol=0)
 
     back = to("hf", to("native", tmp_path / "hf", tmp_path / "ours"), tmp_path / "back")
-    assert_same(stored(back), stored(tmp_path / "hf"))
+    saved = stored(tmp_path / "hf")
+    if name.startswith("olmo_hybrid"):  # transformers saves this norm under the name that the recurrent layers have
+        saved["model.layers.1.post_attention_layernorm.weight"] = saved.pop(
+            "model.layers.1.feedforward_layer_norm.weight"
+        )
+    assert_same(stored(back), saved)
     exported = theirs(back)
     assert type(exported) is type(model)
     torch.testing.assert_close(exported(IDS).logits, wanted, atol=1e-6, rtol=0)
@@ -163,6 +190,19 @@ def test_logits_loss_and_gradients_are_transformers_and_an_export_gives_them_bac
 def test_the_published_spelling_is_the_model_that_transformers_makes_of_it(name):
     saved = json.loads(transformers.AutoConfig.for_model(**settings_of(name)).to_json_string())
     assert model_of(settings_of(name)) == model_of(saved) and ignored_settings(saved) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("thirds", [True, False])
+def test_olmos_convolutions_are_read_however_transformers_saves_them(on_ranks, tmp_path, monkeypatch, thirds):
+    monkeypatch.setitem(SMALL_MODELS, "olmo_hybrid", dict(DELTA_NET, linear_value_head_dim=10))
+    model = random_model("olmo_hybrid", tmp_path / "first")
+    model.save_pretrained(tmp_path / "hf", save_original_format=thirds)
+    (got,) = on_ranks(1, logits, IDS, RUN, TOKENS, "--load", tmp_path / "hf")
+    torch.testing.assert_close(got, model(IDS).logits, atol=1e-5, rtol=0)
+    back = to("hf", to("native", tmp_path / "hf", tmp_path / "ours"), tmp_path / "back")
+    assert len(stored(back)["model.layers.0.linear_attn.v_conv1d.weight"]) == 60
+    torch.testing.assert_close(theirs(back)(IDS).logits, model(IDS).logits, atol=1e-6, rtol=0)
 
 
 def published(name, folder):
@@ -205,6 +245,10 @@ def test_a_published_config_passes_the_dry_run_with_transformers_count(tmp_path,
         ("olmo3", {"layer_types": [FULL, "linear_attention"]}, "layers of type 'linear_attention'"),
         ("olmo3", {"layer_types": [FULL]}, "1 layer_types for 2 layers"),
         ("olmo3", {"rope_scaling": dict(YARN, truncate=False)}, "truncate"),
+        ("nemotron_h", {"moe_latent_size": 8}, "moe_latent_size 8"),
+        ("nemotron_h", {"time_step_limit": [0.0, 2.0]}, "time_step_limit"),
+        ("lfm2", {"conv_bias": True}, "conv_bias True"),
+        ("qwen3_next", {"layer_types": [SLIDING, FULL]}, "layers of type 'sliding_attention'"),
         ("olmo2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("phi3 long", {"rope_scaling": dict(LONGROPE, long_mscale=1.2)}, "long_mscale among RoPE's settings"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha 1.0"),

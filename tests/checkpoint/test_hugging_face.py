@@ -128,8 +128,8 @@ def test_megatrons_checkpoints_go_out_with_megatrons_logits(reference, tmp_path,
         ("--swiglu", "--normalization is RMSNorm there"),
         (f"{LLAMA_STYLE} --rotary-interleaved --window-size 3,0", "--rotary-interleaved"),
         (
-            f"{LLAMA_STYLE} --num-experts 2 --moe-shared-expert-intermediate-size 8",
-            "--moe-shared-expert-",
+            f"{LLAMA_STYLE} --num-experts 2 --moe-shared-expert-intermediate-size 8 --moe-router-pre-softmax",
+            "--moe-(shared-expert-|router-pre-softmax)",
         ),
     ],
 )

@@ -18,9 +18,19 @@ from tests.checkpoint.test_hugging_face import IDS, stored, theirs, to
 VISION = dict(
     hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=4
 )
+SECTIONS = dict(rope_type="default", rope_theta=100.0, partial_rotary_factor=0.75, mrope_section=[1, 1, 1])
 MULTIMODAL = {
     "gemma3": dict(text_config=settings_of("gemma3_text"), vision_config=VISION, mm_tokens_per_image=4),
     "mistral3": dict(text_config=settings_of("ministral3"), vision_config=VISION, tie_word_embeddings=False),
+    **{
+        name: dict(
+            text_config=settings_of(f"{name}_text", rope_parameters=SECTIONS),
+            vision_config=dict(
+                hidden_size=8, intermediate_size=8, depth=1, num_heads=2, out_hidden_size=24, patch_size=2
+            ),
+        )
+        for name in ("qwen3_5", "qwen3_5_moe")
+    },
 }
 
 
@@ -57,9 +67,13 @@ def test_a_multimodal_models_text_is_trained_and_the_rest_comes_back(on_ranks, t
     after = stored(out)
     assert after.keys() == before.keys() and (out / "preprocessor_config.json").read_text() == '{"size": 8}'
     same = {key for key in before if torch.equal(before[key], after[key])}
-    assert same and same == {key for key in before if "vision_tower" in key or "projector" in key}
+    assert same and same == {
+        key for key in before if any(part in key for part in ("vision_tower", "visual", "projector"))
+    }
     exported, report = type(model).from_pretrained(out, output_loading_info=True)
     assert not any(report.values())
+    sections = [each.config.text_config.rope_parameters.get("mrope_section") for each in (model, exported)]
+    assert sections[0] == sections[1]
     (wanted,) = on_ranks(1, logits, IDS, RUN, TOKENS, "--use-checkpoint-args --load", tmp_path / "run")
     torch.testing.assert_close(exported(input_ids=IDS).logits, wanted, atol=1e-5, rtol=0)
 

@@ -40,8 +40,9 @@ from tests.parallel.test_any_combination import DRAWS, FIRST, draw
 LORA = "--lora-rank 3 --lora-alpha 5"
 MOE = "--num-experts 3 --moe-ffn-hidden-size 10 --moe-shared-expert-intermediate-size 6 --moe-shared-expert-gate"
 BIASED = "--moe-router-enable-expert-bias --moe-router-score-function sigmoid"
-HYBRID = """--layer-mixers GM --linear-num-key-heads 2 --linear-num-value-heads 4 --linear-key-head-dim 4
-    --linear-value-head-dim 6 --mamba-num-heads 4 --mamba-head-dim 4 --mamba-num-groups 2 --mamba-state-dim 5"""
+HYBRID = """--num-layers 3 --layer-mixers GMC --linear-num-key-heads 2 --linear-num-value-heads 4
+    --linear-key-head-dim 4 --linear-value-head-dim 6 --mamba-num-heads 4 --mamba-head-dim 4 --mamba-num-groups 2
+    --mamba-state-dim 5"""
 
 
 def slow(*values):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from megatron.tools.selfcheck.compare import LATENT, LLAMA, Case
+from megatron.tools.selfcheck.compare import DELTA_NET, LATENT, LLAMA, MAMBA, Case
 from tests.parallel.events import record_step
 from tests.parallel.exact import BOTH_SPLITS, CP, EP, ETP, PP, SPLITS, TP, heads
 
@@ -51,6 +51,8 @@ def test_another_slice_computes_under_every_collective_of_every_layer(pool, flag
         (f"{CP} 2 {LATENT}", LAYERS[1:], 8),
         (f"{TP} 2 {LLAMA} --qk-layernorm --qk-layernorm-scope projection", LAYERS, 18),
         (f"{TP} 2 {LLAMA} --mtp-num-layers 1", ["layers.3"], 8),
+        (f"{TP} 2 {DELTA_NET} {MAMBA} --layer-mixers GCM", LAYERS, 14),  # Mamba's norm adds a sum
+        (f"{CP} 2 {DELTA_NET} {MAMBA} --layer-mixers CGM", LAYERS[1:], 8),
     ],
 )
 def test_todays_layers_are_hidden_too(pool, flags, layers, each_pass, split):

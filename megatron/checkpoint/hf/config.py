@@ -11,6 +11,7 @@ from dataclasses import asdict
 from fnmatch import fnmatchcase
 
 from megatron.checkpoint.compare import Meanings, differences
+from megatron.checkpoint.hf import rope
 from megatron.checkpoint.hf.families import FAMILIES
 from megatron.checkpoint.hf.family import Settings, Unsupported
 from megatron.checkpoint.hf.lacking import lacking
@@ -96,7 +97,8 @@ def with_settings(config: Settings, earlier: Settings) -> Settings:
     """An export's config, with what the one that the model came with had besides. Another family takes only its ids."""
     if earlier.get("model_type") != config["model_type"]:
         return {key: value for key, value in earlier.items() if key.endswith("_token_id")} | config
-    return {key: value for key, value in _unused(earlier).items() if key not in ABOUT_THE_FILES} | config
+    kept = {key: value for key, value in _unused(earlier).items() if key not in ABOUT_THE_FILES}
+    return kept | rope.with_sections(config, earlier)
 
 
 def model_of(config: Settings) -> tuple[ModelConfig, MoEConfig]:

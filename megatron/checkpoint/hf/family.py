@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from megatron.checkpoint.pieces import Stored
 from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
 from megatron.errors import UserError
@@ -43,6 +44,10 @@ class Family:
     untrained: str = "(?!)"  # for their tensors that change no logit, and that an export puts back unchanged
     # Patterns for their tensors that are this many groups of rows, each with its share of every one of our parts.
     grouped: dict[str, Callable[[ModelConfig], int]] = field(default_factory=dict)
+    # Patterns for their tensors that join our parts in another order than the model's, with the parts' stems.
+    orders: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # These take the files' tensors, and return them as `names` expects them.
+    mends: tuple[Callable[[dict[str, Stored], ModelConfig], dict[str, Stored]], ...] = ()
     constants: tuple[Callable[[Settings], dict[str, float]], ...] = ()  # their scalar tensors, which are fixed here
     optional: dict[str, str] = field(default_factory=dict)  # keys that count only if a tensor's name ends like this
     folded: tuple[str, ...] = ("apply_layernorm_1p",)  # flags that an export works into the tensors

@@ -76,6 +76,8 @@ def packing(family: Family, model: ModelConfig, moe: MoEConfig) -> list[Packed]:
         parts[next(match.expand(to) for match, to in found if match)].append(weight)
 
     def packed(name: str, weights: list[Weight]) -> Packed:
+        if stems := next((stems for pattern, stems in family.orders.items() if re.fullmatch(pattern, name)), None):
+            weights = sorted(weights, key=lambda weight: stems.index(weight.name.split(".")[-2]))
         entries = moe.num_experts if re.fullmatch(family.stacked, name) else None
         return Packed(
             name,

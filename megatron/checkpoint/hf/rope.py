@@ -120,6 +120,24 @@ def read_partial(config: Settings) -> Settings:
     return as_flags(rope, config) | {"rotary_percent": share}
 
 
+def _sections(config: Settings) -> Settings:
+    """Returns the settings that deal RoPE's pairs to an image's axes. For text, all axes have the same position."""
+    return {key: value for key, value in settings(config).items() if key in ("mrope_section", "mrope_interleaved")}
+
+
+def without_sections(config: Settings) -> Settings:
+    sections = _sections(config)
+    return config | {"rope_scaling": {key: value for key, value in settings(config).items() if key not in sections}}
+
+
+def with_sections(config: Settings, earlier: Settings) -> Settings:
+    """Returns an export's config with the sections that the model came with."""
+    if not (sections := _sections(earlier)):
+        return config
+    others = {key: value for key, value in config.items() if key != "rope_scaling"}
+    return others | {"rope_parameters": {"rope_type": "default"} | settings(config) | sections}
+
+
 def write_partial(model: ModelConfig, moe: MoEConfig) -> Settings:
     return write(model, moe) | {"partial_rotary_factor": float(model.rotary_percent)}
 

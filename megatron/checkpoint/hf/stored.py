@@ -28,6 +28,12 @@ IN_MEMORY = {
     ".w2.": ".down_proj.",
     ".w3.": ".up_proj.",
     ".mlp.moe_statics.": ".mlp.gate.moe_statics.",
+    ".mlp.input_linear.weight": ".mlp.experts.gate_up_proj",
+    ".mlp.output_linear.weight": ".mlp.experts.down_proj",
+    ".router.layer.": ".router.",
+    ".attention_layer_norm.": ".input_layernorm.",
+    ".feedforward_layer_norm.": ".post_attention_layernorm.",
+    "backbone.": "model.",
 }
 FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj")
 

@@ -143,11 +143,13 @@ def write_hf(
     family, (model, moe) = FAMILIES[config["model_type"]], model_of(config)
     held = source.refusing_non_finite(dtype).tensors["weight"]
     source.check_shapes()
-    shift = source.model.apply_layernorm_1p - model.apply_layernorm_1p
 
     def values(packed: Packed) -> Tensor:
         tensor = packed.pack([held.get(each.name) or Stored.zeros(each.shape, dtype) for each in packed.parts])
-        return tensor.double() + shift if shift and packed.parts[0].role == "gain" else tensor
+        # A gain's first value says whether it is stored less 1.
+        first = packed.parts[0]
+        shift = first.fill - source.spec.weights[first.name].fill if first.role == "gain" else 0
+        return tensor.double() + shift if shift else tensor
 
     entries = [Entry(name, shape, dtype, partial(torch.zeros, shape)) for name, shape in _zeros(config).items()]
     entries += [Entry(name, (), dtype, partial(torch.tensor, value)) for name, value in _constants(config).items()]
@@ -195,6 +197,8 @@ def _logical(theirs: dict[str, Stored], config: Settings, source: Source) -> dic
     family = FAMILIES[config["model_type"]]
     table = packing(family, source.model, source.moe)
     theirs = respelled(theirs, [*(packed.name for packed in table), *_zeros(config), *_constants(config)])
+    for mend in family.mends:
+        theirs = mend(theirs, source.model)
     for packed in table:
         name = packed.name
         if (stored := theirs.pop(name, None)) is None:

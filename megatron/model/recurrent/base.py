@@ -82,7 +82,8 @@ class Recurrent(SublayerModule):
         raise NotImplementedError
 
     def convolve(self, x: Tensor, history: Tensor | None, since: Tensor | None) -> tuple[Tensor, Tensor]:
-        weight, bias = self.filters.weight.squeeze(1), self.filters.bias
+        weight = self.filters.weight.squeeze(1)
+        bias: Tensor | None = self.filters.bias
         if self._own_filters is not None:
             weight = weight.index_select(0, self._own_filters)
             bias = None if bias is None else bias.index_select(0, self._own_filters)

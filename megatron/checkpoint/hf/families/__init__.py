@@ -9,12 +9,17 @@ from megatron.checkpoint.hf.families.glm import GLM4, GLM4_MOE, GLM4_MOE_LITE
 from megatron.checkpoint.hf.families.gpt2 import GPT2
 from megatron.checkpoint.hf.families.gpt_oss import GPT_OSS
 from megatron.checkpoint.hf.families.granite import GRANITE
+from megatron.checkpoint.hf.families.granite_hybrid import GRANITE_HYBRID
+from megatron.checkpoint.hf.families.lfm import LFM2, LFM2_MOE
 from megatron.checkpoint.hf.families.llama import LLAMA
 from megatron.checkpoint.hf.families.minimax import MINIMAX_M2
 from megatron.checkpoint.hf.families.mistral import MINISTRAL3, MISTRAL, MIXTRAL
+from megatron.checkpoint.hf.families.nemotron import NEMOTRON_H
 from megatron.checkpoint.hf.families.olmo import OLMO2, OLMO3, OLMOE
+from megatron.checkpoint.hf.families.olmo_hybrid import OLMO_HYBRID
 from megatron.checkpoint.hf.families.phi import PHI3
 from megatron.checkpoint.hf.families.qwen import QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE
+from megatron.checkpoint.hf.families.qwen_hybrid import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
 from megatron.checkpoint.hf.families.seed import SEED_OSS
 from megatron.checkpoint.hf.families.smollm import SMOLLM3
 
@@ -48,4 +53,12 @@ FAMILIES = {
     "exaone4": EXAONE4,
     "ministral3": MINISTRAL3,
     "apertus": APERTUS,
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "qwen3_next": QWEN3_NEXT,
+    "olmo_hybrid": OLMO_HYBRID,
+    "nemotron_h": NEMOTRON_H,
+    "granitemoehybrid": GRANITE_HYBRID,
+    "lfm2": LFM2,
+    "lfm2_moe": LFM2_MOE,
 }

@@ -50,7 +50,7 @@ def _read_groups(config: Settings, scored: int) -> Settings:
     }
 
 
-def _read_sigmoid_router(config: Settings) -> Settings:
+def read_sigmoid_router(config: Settings) -> Settings:
     if bool(config["norm_topk_prob"]) != ((topk := config["num_experts_per_tok"]) > 1):
         raise Unsupported(f"norm_topk_prob {config['norm_topk_prob']!r} with num_experts_per_tok {topk}")
     flags = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
@@ -116,7 +116,7 @@ def _with_experts(
 
 def with_sigmoid_experts(family: Family, respell: Callable[[Settings], Settings] = dict) -> Family:
     """Adds V3's experts and its multi-token prediction. `respell` turns the family's config into V3's."""
-    return _with_experts(family, _read_sigmoid_router, respell).variant(
+    return _with_experts(family, read_sigmoid_router, respell).variant(
         "",
         names={
             r"layers\.(\d+)\.moe\.router\.expert_bias": r"model.layers.\1.mlp.gate.e_score_correction_bias",
