@@ -106,7 +106,7 @@ class WeightTraffic:
         end = clock.now
         for task in current.tasks:
             first = first_unit(self._schedule, task.stage)
-            for unit in reversed(range(first, first + task.trailing)):
+            for unit in (first + each for each in reversed(task.trailed)):
                 clock.sum(self._messages[unit], final=True)
         return waited, 0.0 if steady else max(clock.now, clock.free) - end
 
