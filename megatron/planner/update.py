@@ -104,10 +104,9 @@ class WeightTraffic:
         if self._finishes and clock.free > clock.now:
             waited, clock.now = waited + clock.free - clock.now, clock.free
         end = clock.now
-        for task in current.tasks:
-            first = first_unit(self._schedule, task.stage)
-            for unit in (first + each for each in reversed(task.trailed)):
-                clock.sum(self._messages[unit], final=True)
+        for ended in current.tasks:
+            for unit in reversed(ended.trailed):
+                clock.sum(self._messages[first_unit(self._schedule, ended.stage) + unit], final=True)
         return waited, 0.0 if steady else max(clock.now, clock.free) - end
 
 

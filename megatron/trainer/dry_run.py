@@ -14,7 +14,7 @@ from megatron.planner.cluster import cluster_of
 from megatron.planner.memory import memory
 from megatron.planner.rank import RankPlan
 from megatron.planner.report import GIB, describe, section
-from megatron.planner.search import as_run
+from megatron.planner.search import Candidate, as_run
 from megatron.spec.graphs import obstacle
 
 USUAL_VOCABULARY = {"GPT2BPETokenizer": 50257, "HuggingFaceTokenizer": 128256, "TikTokenizer": 131072}  # else 32000
@@ -45,7 +45,7 @@ def dry_run(config: Config, recipe: Any = None) -> None:
     if lines:
         lines.append("")
     print("\n".join([*lines, describe(config, config.world_size, spec, cluster.memory_gib)]))
-    job, found = as_run(config, cluster, spec), []
+    job, found = as_run(config, cluster, spec), list[Candidate]()
     print(section("Time", advice.time_lines(job)), flush=True)
     gib = cluster.memory_gib
     if gib and (config.run.gpu_memory or job.peak > USABLE * gib * GIB):

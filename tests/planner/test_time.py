@@ -257,7 +257,7 @@ def test_a_plan_file_replaces_no_link_folder_or_cluster_file(tmp_path):
 
 def test_an_impossible_expert_layout_is_refused_with_the_memory_of_the_nearest(tmp_path):
     flags = f"{QWEN_235B} --world-size 64 --global-batch-size 64 --expert-model-parallel-size 24 --lr 1 --train-iters 1"
-    flags += " --dry-run"
+    flags += " --dry-run --pair-micro-batches off"  # with room to spare, `auto` would take more memory for pairs
 
     def advice(more=""):
         with pytest.raises(UserError) as refusal:
