@@ -104,7 +104,8 @@ class CheckpointConfig:
         """Says whether the model's flags may be left out, because what is loaded gives them."""
         named = [text for text in (self.load, self.pretrained_checkpoint) if text]
         hugging_face = any(
-            (may_mean_the_hub(text) and not self.is_save(text)) or os.path.isfile(os.path.join(text, "config.json"))
+            (may_mean_the_hub(text) and not self.is_save(text))
+            or any(os.path.isfile(os.path.join(text, name)) for name in ("config.json", "adapter_config.json"))
             for text in named
         )
         return self.use_checkpoint_args or hugging_face
