@@ -60,10 +60,12 @@ def given_template(flags: ChatConfig) -> str | None:
         return _text(Path(flags.chat_template).read_bytes(), f"--chat-template {flags.chat_template}")
 
 
-def template_files(flags: ChatConfig) -> dict[str, bytes]:
-    """Returns what a checkpoint adds to its tokenizer's files, so that sampling and exports use the run's template."""
-    template = given_template(flags) if flags.sft else None
-    return {} if template is None else {TEMPLATE_FILE: template.encode()}
+def with_template(files: dict[str, bytes], flags: ChatConfig) -> dict[str, bytes]:
+    """Returns a tokenizer's files with the run's template in place of their own, for sampling and exports to use."""
+    if not flags.sft or (template := given_template(flags)) is None:
+        return files
+    kept = {name: content for name, content in files.items() if name != TOOLS_TEMPLATE_FILE}
+    return kept | {TEMPLATE_FILE: template.encode()}
 
 
 def _text(content: bytes, name: str) -> str:

@@ -19,7 +19,7 @@ from megatron.checkpoint.saver import Saver
 from megatron.checkpoint.source import Base, listing
 from megatron.config import Config, validate
 from megatron.config.optimizer import method_of
-from megatron.conversations.chat import template_files
+from megatron.conversations.chat import with_template
 from megatron.data.tokenizers import Tokenizer
 from megatron.engine.step import Engine
 from megatron.errors import UserError
@@ -133,7 +133,7 @@ class Checkpoints:
 
     def _collect_tokenizer(self) -> None:
         settings, warnings = tokenizer_files.model_settings(self._origin.source, self.tokenizer_flags)
-        self._tokenizer = tokenizer_files.collect(self.tokenizer_flags) | settings | template_files(self.config.chat)
+        self._tokenizer = with_template(tokenizer_files.collect(self.tokenizer_flags) | settings, self.config.chat)
         self.notices += [f"warning: {warning}" for warning in warnings]
 
     def _agree(self, seen: list[object]) -> tuple[str, str, bool]:

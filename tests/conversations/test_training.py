@@ -1,5 +1,6 @@
 """Whole jobs on conversations, against transformers on the examples taken one at a time."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -9,12 +10,22 @@ from megatron.errors import UserError
 from megatron.tools import convert_checkpoint, generate
 from megatron.trainer.main import main
 from tests.checkpoint.runs import curve, keeping, rows, train, words
-from tests.conversations.helpers import CHATML, job_flags, random_talks, talk, write_lines, write_tokenizer
-from tests.parallel.exact import BOTH_SPLITS, CP, PP, TP
+from tests.checkpoint.test_lora import factors_in
+from tests.conversations.helpers import CHATML, chat_of, job_flags, random_talks, talk, write_lines, write_tokenizer
+from tests.parallel.exact import BOTH_SPLITS, CP, EP, PP, TP
 from tests.ranks import Ranks
 
 # The first fills a pack, and has no trained token in its first half, which is one CP rank's or one slice's.
 TALKS = [talk("red " * 16, "cat"), *random_talks(5)]
+LAYOUTS = [
+    f"{TP} 2 {BOTH_SPLITS['batch']} --micro-batch-size 2",
+    f"{TP} 2 {BOTH_SPLITS['seq']} --sequence-parallel",
+    f"{CP} 2",
+    f"{PP} 2",
+    "--zero-stage 3",
+]
+# One step of plain SGD at rate 1 takes the gradient from the weights. The batch is one epoch.
+STEP = "--optimizer sgd --sgd-momentum 0 --lr 1 --weight-decay 0 --clip-grad 0 --train-epochs 1 --global-batch-size 4"
 
 
 @pytest.fixture(scope="module")
@@ -23,18 +34,22 @@ def two_ranks():
         yield ranks
 
 
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    """A model's folder, a file of conversations, and their loss and gradients by transformers."""
-    folder = write_tokenizer(tmp_path_factory.mktemp("model"))
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+def random_model(folder, family, **more):
+    """Saves a model with its tokenizer."""
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(write_tokenizer(folder))
     torch.manual_seed(0)
     sizes = dict(
         hidden_size=16, intermediate_size=12, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2
     )
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.3, **sizes)
-    model = transformers.LlamaForCausalLM(config)
-    model.save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=len(tokenizer), initializer_range=0.3, **sizes, **more
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder), tokenizer
+
+
+def one_at_a_time(model, tokenizer):
+    """Returns the conversations' loss and their trained tokens, and leaves the gradients in the model."""
     total, count = 0, 0
     for messages in (record["messages"] for record in TALKS):
         ids = torch.tensor(tokenizer.apply_chat_template(messages)["input_ids"])
@@ -46,28 +61,24 @@ def base(tmp_path_factory):
         total += torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], labels[1:], reduction="sum")
         count += int((labels != -100).sum())
     (total / count).backward()
+    return (total / count).item(), count
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """A model's folder, a file of conversations, and their loss and gradients by transformers."""
+    folder = tmp_path_factory.mktemp("model")
+    model, tokenizer = random_model(folder, "llama")
+    loss, count = one_at_a_time(model, tokenizer)
     data = write_lines(tmp_path_factory.mktemp("data") / "chats.jsonl", TALKS)
-    return folder, data, (total / count).item(), count, {name: each.grad for name, each in model.named_parameters()}
+    return folder, data, loss, count, {name: each.grad for name, each in model.named_parameters()}
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        f"{TP} 2 {BOTH_SPLITS['batch']} --micro-batch-size 2",
-        f"{TP} 2 {BOTH_SPLITS['seq']} --sequence-parallel",
-        f"{CP} 2",
-        f"{PP} 2",
-        "--zero-stage 3",
-    ],
-)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_loss_and_gradients_are_transformers_in_every_layout(tmp_path, base, two_ranks, layout):
     folder, data, loss, tokens, gradients = base
-    # One step of plain SGD at rate 1 takes the gradient from the weights. The batch is one epoch.
-    step = (
-        "--optimizer sgd --sgd-momentum 0 --lr 1 --weight-decay 0 --clip-grad 0 --train-epochs 1 --global-batch-size 4"
-    )
     sets = ("--sft --seq-length 46 --train-data-path", data, "--valid-data-path", data, "--eval-at-start")
-    two_ranks.run(main, words("--pretrained-checkpoint", folder, *sets, step, layout, *keeping(tmp_path / "run")))
+    two_ranks.run(main, words("--pretrained-checkpoint", folder, *sets, STEP, layout, *keeping(tmp_path / "run")))
     assert [point[1] for point in curve(tmp_path / "run")] == [pytest.approx(loss, rel=1e-5)]
     score = rows(tmp_path / "run.jsonl", "valid_loss")[0]
     assert (score["valid_loss"], score["valid_tokens"]) == (pytest.approx(loss, rel=1e-5), tokens)
@@ -76,6 +87,37 @@ def test_loss_and_gradients_are_transformers_in_every_layout(tmp_path, base, two
     torch.testing.assert_close(
         {name: before[name] - after[name] for name in gradients}, gradients, rtol=1e-4, atol=2e-6
     )
+
+
+@pytest.mark.parametrize(("family", "layout"), [*(("llama", layout) for layout in LAYOUTS), ("qwen3_moe", f"{EP} 2")])
+def test_with_lora_loss_and_gradients_are_peft_s(tmp_path, two_ranks, family, layout):
+    experts = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8) if family == "qwen3_moe" else {}
+    model, tokenizer = random_model(tmp_path / "base", family, **experts)
+    targets = dict(target_modules=[f"{stem}_proj" for stem in ("q", "k", "v", "o", "gate", "up", "down")])
+    if experts:
+        targets = dict(
+            target_modules=targets["target_modules"][:4],
+            target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        )
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **targets))
+    model.save_pretrained(tmp_path / "adapter")
+    loss, _ = one_at_a_time(model, tokenizer)
+    # PEFT's gradients get our names by way of an adapter's file.
+    gradients = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+    model.save_pretrained(tmp_path / "gradients", state_dict=gradients)
+
+    data = ("--sft --seq-length 46 --train-data-path", write_lines(tmp_path / "chats.jsonl", TALKS))
+    start = ("--pretrained-checkpoint", tmp_path / "adapter")
+    two_ranks.run(main, words(*start, *data, STEP, layout, *keeping(tmp_path / "run")))
+    assert [point[1] for point in curve(tmp_path / "run")] == [pytest.approx(loss, rel=1e-5)]
+    before, after, wanted = (factors_in(tmp_path / each) for each in ("adapter", "run", "gradients"))
+    found = {name: before[name] - after[name] for name in after}
+    # An expert's gate and up each have a copy of PEFT's one A, whose gradient is the sum of theirs.
+    for gate in [name for name in found if ".experts." in name and name.endswith("gate.lora_a")]:
+        up = gate.replace("gate.lora_a", "up.lora_a")
+        found[gate] = found[up] = found[gate] + found[up]
+    assert len(found) == (64 if experts else 28) and all(each.any() for each in wanted.values())
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-6)
 
 
 def test_predictions_do_not_depend_on_a_rank_that_has_no_trained_token(tmp_path, tokenizer, two_ranks):
@@ -118,3 +160,18 @@ def test_the_tuned_model_answers_by_the_runs_template_and_stops(tmp_path, capsys
         capsys.readouterr()
         generate.main(words("--load", tmp_path / "run", "--chat --temperature 0 --prompt", prompt))
         assert capsys.readouterr().out == answer
+
+
+def test_the_runs_template_reaches_an_adapter_and_the_model_merged_from_it(tmp_path):
+    random_model(tmp_path / "base", "llama")
+    (tmp_path / "base/additional_chat_templates").mkdir()
+    (tmp_path / "base/additional_chat_templates/tool_use.jinja").write_text(CHATML)
+    own = CHATML.replace("<|im_end|>", "<|eot_id|>")
+    (tmp_path / "t.jinja").write_text(own)
+    data = ("--sft --seq-length 46 --train-data-path", write_lines(tmp_path / "chats.jsonl", TALKS))
+    start = ("--pretrained-checkpoint", tmp_path / "base", "--lora-rank 2 --chat-template", tmp_path / "t.jinja")
+    train(*start, *data, STEP, *keeping(tmp_path / "run"))
+    for source, form in (("run", "peft"), ("peft", "hf")):
+        convert_checkpoint.main(words("--load", tmp_path / source, "--save", tmp_path / form, "--to", form))
+        settings = chat_of(tmp_path / form).settings
+        assert (settings.template, settings.tools_template) == (own, None), form

@@ -216,6 +216,9 @@ def open_peft(folder: Path, open_base: OpenBase) -> Source:
         "lora_targets": tuple(dict.fromkeys(map(kind_of if in_every_layer else path_of, chosen))),
     }
     source = adapted(base, flags, lambda _: factors)
+    if (folder / "tokenizer.json").is_file():  # it has the chat template that the adapters were trained with
+        own = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(folder)}
+        source = replace(source, flags=source.flags | own)
     return replace(source, notices=[*base.notices, f"{folder} holds PEFT's adapters for {base.path}"])
 
 
