@@ -25,7 +25,7 @@ class DeltaNetSpec(ScanSpec):
         return self.decay_rates(), self.per_head("dt_bias", 1.0)
 
     def flops(self, length: int, causal: bool) -> float:
-        """A token decays, reads, writes and again reads each number of the state, as Megatron counts it."""
+        """A token decays, reads, writes and again reads each number of the state."""
         return super().flops(length, causal) + 6 * 4 * self.heads * self.key_width * self.width
 
     def stored(self, load: Load) -> float:

@@ -23,7 +23,7 @@ class MambaSpec(ScanSpec):
     module = "megatron.model.recurrent.mamba:Mamba"
     filter_bias = True
     library_temporaries = 4, 6, 0, 4
-    chunked_temporaries = 6, 8, 6, 4
+    chunked_temporaries = 4, 6, 5, 3
 
     def projected(self) -> list[Channels]:
         keys, values = Cut(0, self.key_width, self.per_key), Cut(0, self.width)
@@ -34,7 +34,7 @@ class MambaSpec(ScanSpec):
         return self.decay_rates(), self.per_head("dt_bias", steps), self.per_head("skip", 1.0)
 
     def flops(self, length: int, causal: bool) -> float:
-        """A token decays, writes and reads each number of the state: 7 FLOPs in forward, as Megatron counts it."""
+        """A token decays, writes and reads each number of the state: 7 FLOPs in forward."""
         return super().flops(length, causal) + 3 * 7 * self.heads * self.key_width * self.width
 
 

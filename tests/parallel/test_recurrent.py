@@ -58,7 +58,7 @@ def initial_weights(case, mesh):
     return copies(Engine(case.config, mesh).state()["weight"])
 
 
-def test_initial_values_are_megatrons_in_every_layout(pool):
+def test_initial_values_fill_their_ranges_alike_in_every_layout(pool):
     flags = f"{ALL} --mamba-num-heads 64 --linear-num-value-heads 63"
     alone, cut = (
         assemble(shard for rank in pool.run(initial_weights, case) for shard in rank)
