@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from domino.group import Group
+from domino.models import saved_parts
 from domino.models.parts import local, sendable
 from domino.models.trees import leaves
 from domino.private import default_store
 
 PATIENCE_S = 60  # how long the first rank waits for the others to make a call that users often make on it alone
-
-pickled_a_part = False  # whether this process has pickled a part of a state dict since the last call of a model
 
 
 def exchange(numbers: list[int], group: Group) -> list[list[int]]:
@@ -39,12 +38,12 @@ def agree(
 
     It returns the first rank's seed, and copies on the host of the `wanted` tensors, which come in the same read.
     """
-    global pickled_a_part
     given = leaves(call)
     form = [x.shape if isinstance(x, Tensor) else x for x in given if isinstance(x, Tensor | int | float | str)]
-    numbers = torch.tensor([digest(form), draw_seed(), pickled_a_part], device="cpu").to(device, non_blocking=True)
+    numbers = torch.tensor([digest(form), draw_seed(), saved_parts.pickled_a_part], device="cpu")
+    numbers = numbers.to(device, non_blocking=True)
     sums = [_checksum(tensors, device) for tensors in ([x for x in given if isinstance(x, Tensor)], uncut)]
-    pickled_a_part = False
+    saved_parts.pickled_a_part = False
     table = group.all_gather(torch.cat([numbers, *sums])).wait()
     own = [x.to(device, torch.int64, non_blocking=True).flatten() for x in wanted.values()]
     table, *copies = torch.cat([table, *own]).cpu().split([len(table), *map(len, own)])
@@ -60,9 +59,9 @@ def agree(
             "same optimizer steps, with the same learning rate"
         )
     if len(set(pickled)) > 1:
+        saved_parts.forget()
         raise ValueError(
-            "only some ranks saved their state_dict(), so the other ranks' parts of the weights were not saved. Call "
-            "domino.full_state_dict(model) on every rank and save that, or use torch.distributed.checkpoint"
+            f"only some ranks saved their state_dict(), so the others' parts are lost. {saved_parts.ADVICE}"
         )
     return seeds[0], {name: copy.view(x.shape) for (name, x), copy in zip(wanted.items(), copies)}
 

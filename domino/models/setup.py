@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from domino.group import Group
-from domino.models import optimizers
+from domino.models import optimizers, saved_parts
 from domino.models.ddp import accept_parallel_models
 from domino.models.hf.plan import planned_cuts
 from domino.models.hf.trainer import refuse_unaided_trainers
@@ -88,4 +88,5 @@ def _prepare_pytorch() -> None:
     adopt_new_adapters()
     accept_parallel_models()
     optimizers.share_overflows()
-    optimizers.refuse_unfit_optimizers()
+    optimizers.guard_optimizers()
+    saved_parts.count_pickled_parts()

@@ -1,7 +1,6 @@
 """A parallel model's whole weights, on the way to a file and back, and the norm of its whole gradient."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from domino.group import Group
-from domino.models import agreement
+from domino.models import saved_parts
 from domino.models.agreement import exchange, require_every_rank
 from domino.models.fsdp import reshard
 from domino.models.layers import cuts_of
@@ -23,8 +22,7 @@ from domino.private import dtensor_like, foreach_mul_, foreach_norm
 def guard_saving(layout: Layout) -> None:
     """Has the model load and save whole weights, and notice when ranks save or load a part as if it were the whole."""
     layout.model.register_load_state_dict_pre_hook(_before_loading)
-    if layout.group.size > 1:
-        layout.model.register_state_dict_post_hook(_watch_pickling)
+    saved_parts.watch(layout.group)
     for module in layout.model.modules():
         if hasattr(module, "save_pretrained") and cuts_of(module):
             vars(module)["save_pretrained"] = partial(_save_whole, module, module.save_pretrained)
@@ -41,7 +39,7 @@ def _before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: An
             continue
         if isinstance(given, DTensor):
             parts |= is_cut(given)
-            if is_cut(given) and _place(given) != _place(parameter):
+            if is_cut(given) and saved_parts.place(given) != saved_parts.place(parameter):
                 foreign = True
             elif is_cut(given):
                 state[name] = dtensor_like(parameter, local(given))  # a file does not name this run's process groups
@@ -50,33 +48,11 @@ def _before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: An
         if not isinstance(given, DTensor) and given.shape == parameter.shape:
             state[name] = cut_like(parameter, given)
     if parts and any(row[0] for row in exchange([foreign], layout.exact)):
+        saved_parts.forget()
         raise ValueError(
             "this state dict holds one rank's part of the weights, and another rank or layout was given it. Save "
             "domino.full_state_dict(model) in its place, or use torch.distributed.checkpoint"
         )
-
-
-def _place(x: DTensor) -> tuple[Any, ...]:
-    """Returns which part of the whole `x` is. A pickled mesh remembers the coordinate of the rank that saved it."""
-    mesh = x.device_mesh
-    return x.shape, x.placements, mesh.shape, tuple(mesh.get_coordinate() or ())
-
-
-def _watch_pickling(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for name, x in state.items():
-        if name.startswith(prefix) and is_cut(x) and not isinstance(x, nn.Parameter):
-            vars(x)["__reduce_ex__"] = partial(_pickle_part, dtensor_like(x, local(x)))
-
-
-def _pickle_part(part: Tensor, protocol: int) -> Any:
-    """No rank can tell here whether the others save theirs too. The model's next call can, and refuses if not."""
-    agreement.pickled_a_part = True
-    warnings.warn(
-        "state_dict() holds only this rank's part of a parallel model. Unless every rank saves a file of its own, "
-        "save domino.full_state_dict(model) in its place",
-        stacklevel=1,
-    )
-    return part.__reduce_ex__(protocol)
 
 
 def _save_whole(

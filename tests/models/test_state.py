@@ -1,18 +1,22 @@
 """Optimizers, loss scaling, checkpoints and loading, on parameters that are DTensors."""
 
 import copy
+import os
+import sys
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import domino
-from domino.models import agreement
+from domino.models import agreement, saved_parts
 from tests.models.compare import assert_close, assert_same_weights, assert_trains_alike, both, grid, shard_layers
 from tests.models.tiny import EVEN, build, padded_loss, tokens, with_lora
+from tests.ranks import CONTEXT
 
 slow = pytest.mark.slow
 OPTIMIZERS = {
@@ -165,6 +169,61 @@ def save_parts(folder):
 
 def test_one_ranks_part_does_not_pass_for_the_model(on_ranks, tmp_path):
     on_ranks(save_parts, tmp_path)
+
+
+def stepped_mlp():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+    domino.parallelize(model, dist.group.WORLD, column=["0"], row=["2"])
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(2, 4)).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def save_optimizer_parts(folder):
+    (model, optimizer), rank = stepped_mlp(), dist.get_rank()
+    torch.save(optimizer.state_dict(), folder / f"{rank}.pt")
+    model(torch.ones(2, 4))
+    own, mixed = (torch.optim.AdamW(model.parameters()) for _ in range(2))
+    own.load_state_dict(torch.load(folder / f"{rank}.pt"))
+    for each in (optimizer, own):
+        each.step()
+    for parameter in model.parameters():
+        assert torch.equal(*(each.state[parameter]["exp_avg"].to_local() for each in (optimizer, own)))
+    for each in (mixed, own):  # before its first step, and after it
+        each.load_state_dict(torch.load(folder / "0.pt"))
+        with pytest.raises(ValueError, match="one rank's part of its state"):
+            each.step()
+    if rank == 0:
+        torch.save(optimizer.state_dict(), folder / "half.pt")
+    with pytest.raises(ValueError, match="only some ranks saved"):
+        model(torch.ones(2, 4))
+
+
+def test_one_ranks_part_does_not_pass_for_the_optimizers_state(on_ranks, tmp_path):
+    on_ranks(save_optimizer_parts, tmp_path)
+
+
+def save_and_end(rank, folder, savers):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    model, _ = stepped_mlp()
+    dist.barrier()
+    dist.destroy_process_group()
+    if len(savers) == 1:
+        saved_parts.PATIENCE_S = 0.1
+    if rank in savers:
+        torch.save({name: x.half() for name, x in model.state_dict().items()}, folder / f"{rank}.pt")
+
+
+@pytest.mark.parametrize(("savers", "statuses"), [([0], [1, 0]), ([0, 1], [0, 0])])
+def test_a_rank_that_alone_saves_its_part_ends_as_a_failure(tmp_path, savers, statuses):
+    ranks = [CONTEXT.Process(target=save_and_end, args=(rank, tmp_path, savers), daemon=True) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(120)
+    assert [process.exitcode for process in ranks] == statuses
 
 
 def from_meta(folder, family, lora):
