@@ -162,6 +162,7 @@ def refuse(folder):
         "no name or model_init": lambda: domino.parallel_trainer(Trainer)("a/name"),
         "not a model that parallelize has cut": lambda: domino.parallel_trainer(Trainer)(build()),
         "with torch_compile": lambda: make(folder, torch_compile=True),
+        "with save_on_each_node": lambda: make(folder, save_on_each_node=True),
         "dispatch_batches": lambda: make(folder, accelerator_config={"dispatch_batches": True}),
         "optim='adafactor'": lambda: make(folder, optim="adafactor").train(),
     }

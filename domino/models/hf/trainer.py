@@ -38,6 +38,7 @@ _REFUSED = {
     "use_liger_kernel": "it replaces the model's forward",
     "auto_find_batch_size": "ranks could end up with different sizes",
     "eval_use_gather_object": "it would gather each result from every rank of a replica",
+    "save_on_each_node": "only the first rank writes the weights, so the nodes need a shared folder",
 }
 
 
