@@ -154,6 +154,23 @@ def test_kimi_k2_is_deepseek_v3(tmp_path):
     torch.testing.assert_close(theirs(to("hf", tmp_path / "hf", tmp_path / "out"))(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        # Nemotron Nano 2 repeats three sizes under Megatron's names, and names modelling code of its own.
+        (
+            "nemotron_h",
+            dict(mamba_num_groups=8, mamba_state_dim=128, num_query_groups=8, auto_map={"AutoModelForCausalLM": "a.B"}),
+        ),
+        ("qwen3_5_text", dict(output_gate_type="swish")),
+    ],
+)
+def test_published_keys_that_change_nothing_draw_no_refusal_or_warning(tmp_path, name, more):
+    transformers.AutoConfig.for_model(**settings_of(name, **more)).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text()).items() >= more.items()
+    assert open_checkpoint(str(tmp_path)).notices == []
+
+
 def test_layers_that_we_do_not_train_come_back(tmp_path):
     random_model("ernie4_5_moe", tmp_path / "hf")
     weights = stored(tmp_path / "hf") | {"model.mtp_linear_proj.0.weight": torch.randn(24, 48).bfloat16()}

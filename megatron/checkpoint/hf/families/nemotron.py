@@ -116,7 +116,8 @@ NEMOTRON_H = DECODER.variant(
     | dict.fromkeys(
         """auto_map num_logits_to_keep use_mamba_kernels expand chunk_size time_step_m* time_step_floor time_step_rank
         mamba_ssm_cache_dtype n_shared_experts moe_shared_expert_overlap num_nextn_predict_layers mtp_* residual_in_fp32
-        rescale_prenorm_residual rms_norm_eps norm_eps attention_head_dim""".split(),  # noqa: SIM905
+        rescale_prenorm_residual rms_norm_eps norm_eps attention_head_dim mamba_num_groups mamba_state_dim
+        num_query_groups""".split(),  # noqa: SIM905
         ...,
     ),
     flags={"swiglu": False, "squared_relu": True, "position_embedding_type": "none"},

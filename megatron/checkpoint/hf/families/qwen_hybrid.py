@@ -38,7 +38,8 @@ QWEN = DECODER.variant(
     readers=(_read,),
     writers=(rope.write_partial, lambda model, _: hybrid.write_mixers(model, LINEAR)),
     reads=("layer_types", "full_attention_interval"),
-    harmless={"attn_output_gate": True, "use_sliding_window": False, "mamba_ssm_dtype": ..., "mtp_*": ...},
+    harmless={"attn_output_gate": True, "output_gate_type": "swish", "use_sliding_window": False}
+    | dict.fromkeys(("mamba_ssm_dtype", "mtp_*"), ...),
     flags={"apply_layernorm_1p": True, "qk_layernorm": True, "attention_output_gate": True},
     grouped={r".*\.self_attn\.q_proj\.weight": lambda model: model.num_attention_heads},
     untrained=r"mtp\..*",
