@@ -102,7 +102,7 @@ def our_passes(trials: Trials, setting: Setting) -> None:
     """
     engine = trials.engine
     with trials.under(setting):
-        engine.run(for_training(engine.parts, trials.batches, 1, 1.0))
+        engine.run(for_training(engine.builder, trials.batches, 1, 1.0))
 
 
 def compare(name: str, extra: Sequence[str], rounds: int) -> list[list[str]]:

@@ -155,7 +155,7 @@ def evenly_routed(config: Config) -> Iterator[None]:
 
 def steady_count(engine: Engine) -> int:
     """Returns the fewest micro-batches that fill a pipeline and, where a graph holds several, a whole graph."""
-    first = rounds_of(engine.parts.schedule, 0, ROUND)[0] if engine.graphs.replays else Round(())
+    first = rounds_of(engine.builder.schedule, 0, ROUND)[0] if engine.graphs.replays else Round(())
     return max(2, engine.mesh.pp.size, len({task.microbatch for task in first.tasks}))
 
 

@@ -23,8 +23,8 @@ FLAGS = f"""
 class GatedBlock(Block):
     """A layer whose whole effect is scaled by a learned number."""
 
-    def __init__(self, parts: Any, layer: int) -> None:
-        super().__init__(parts, layer)
+    def __init__(self, builder: Any, layer: int) -> None:
+        super().__init__(builder, layer)
         self.gate = nn.Parameter(torch.full((1,), 0.5))
 
     def forward(self, x: Tensor, context: Any) -> Step[Tensor]:

@@ -80,7 +80,7 @@ def built(config: Config, micro_batches: int, name: str) -> Iterator[Trials]:
         with mock.patch("megatron.parallel.initial._normal", normal):
             trials = job.build(config, DEVICE, micro_batches)
         yield trials
-        notices = *trials.engine.parts.kernels.notices, trials.mesh.codec_notice
+        notices = *trials.engine.builder.kernels.notices, trials.mesh.codec_notice
         warnings = [line for line in notices if line.startswith("warning")]
         if uses_graphs(config) and trials.engine.graphs.failure:
             warnings.append(f"no CUDA graphs, since {trials.engine.graphs.failure}")

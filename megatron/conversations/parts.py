@@ -17,8 +17,8 @@ from megatron.conversations.packs import PackedSamples, Packs, Portion
 from megatron.conversations.store import Store
 from megatron.data.blend import Blend
 from megatron.data.cache import IndexCache
-from megatron.data.parts import validation_names
 from megatron.data.sources import PARTS, Blends, Part
+from megatron.data.splits import validation_names
 from megatron.errors import UserError
 from megatron.spec.timetable import Timetable
 

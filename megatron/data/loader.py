@@ -16,12 +16,12 @@ import torch
 from megatron.batch import Batch
 from megatron.config import Config
 from megatron.data.collate import Collator, check_ids
-from megatron.data.parts import Parts, Resume, Samples
 from megatron.data.plan import Plan
 from megatron.data.sampler import Sampler
 from megatron.data.samples import FileSamples, MockSamples
 from megatron.data.separators import check_document_ends, pad_is_separator
 from megatron.data.sources import PARTS, Part
+from megatron.data.splits import DataSplits, Resume, Samples
 from megatron.data.tokenizers import Tokenizer
 from megatron.errors import UserError
 from megatron.parallel.host_group import HostGroup
@@ -141,8 +141,8 @@ class Data:
         self._config, self._dp_rank, self._dp_size, self._device = config, dp_rank, dp_size, device
         self._saved, self._prepared = saved or {}, prepared
         data = config.data
-        parts = Parts(data, config.run, config.model.seq_length, tokenizer, dp_size)
-        self.notices = parts.notices
+        splits = DataSplits(data, config.run, config.model.seq_length, tokenizer, dp_size)
+        self.notices = splits.notices
         if prepared is not None:
             tokenizer = replace(tokenizer, pad=None)
         elif data.train_on_pad_token:
@@ -160,16 +160,16 @@ class Data:
             sets = {part: dict(prepared.sets[part]) for part in PARTS}
             self.notices += prepared.notices
             if sets["train"]:
-                self._plan = parts.resumed(partial(parts.plan, prepared.origin), requested[0], resume)
+                self._plan = splits.resumed(partial(splits.plan, prepared.origin), requested[0], resume)
         elif datasets is None:
             for part, request in zip(PARTS, requested):
-                sets[part] |= parts.build(part, request, resume, self._once(part))
+                sets[part] |= splits.build(part, request, resume, self._once(part))
             if isinstance(train := sets["train"].get(""), FileSamples | MockSamples):
                 self._plan = train.plan
-            for file in parts.files:
+            for file in splits.files:
                 check_ids(file.probe, tokenizer, limit, f"{file.prefix}.bin")
-            check_document_ends(parts.files, tokenizer, config)
-            self._collate.pad_is_separator = found = pad_is_separator(parts.files, tokenizer)
+            check_document_ends(splits.files, tokenizer, config)
+            self._collate.pad_is_separator = found = pad_is_separator(splits.files, tokenizer)
             if prefixes := [prefix for prefix, separates in found.items() if separates]:
                 self.notices.append(
                     f"{prefixes[0]}.bin parts its documents with the pad id {tokenizer.pad}, so there it is read and "
@@ -183,8 +183,8 @@ class Data:
             for part, request, dataset in zip(PARTS, requested, datasets):
                 sets[part] |= {"": dataset} if dataset is not None and request else {}
             if len(own := sets["train"].get("", ())):  # a tensor or an array has no truth value
-                self._plan = parts.resumed(
-                    partial(parts.plan, f"a dataset of {len(own):,} samples"), requested[0], resume
+                self._plan = splits.resumed(
+                    partial(splits.plan, f"a dataset of {len(own):,} samples"), requested[0], resume
                 )
             for part in PARTS[1:]:  # these may not be read until the run's end
                 if len(held_out := sets[part].get("", ())):

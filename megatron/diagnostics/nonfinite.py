@@ -18,7 +18,7 @@ from megatron.config import Config
 from megatron.engine.step import Engine, StepResult
 from megatron.errors import UserError
 from megatron.job.build import Job
-from megatron.model.stream import Stream, value
+from megatron.model.residual_stream import ResidualStream, value
 from megatron.parallel.shards import Shard
 from megatron.spec.weights import Layer
 from megatron.watch.verdict import rank_list
@@ -60,7 +60,7 @@ def _probe(engine: Engine, batches: Sequence[Batch], iteration: int) -> list[Fin
     """Runs both passes again, and returns the units whose output is not finite."""
     seen: list[tuple[str, Tensor]] = []
 
-    def watched(name: str, module: nn.Module, inputs: object, step: Any) -> Step[Tensor | Stream]:
+    def watched(name: str, module: nn.Module, inputs: object, step: Any) -> Step[Tensor | ResidualStream]:
         output = step if isinstance(step, Tensor) else (yield from step)  # a user's block need not yield
         seen.append((name, value(output).detach().isfinite().all()))
         return output

@@ -19,9 +19,9 @@ from domino import private
 from domino.graph_memory import Owner
 from domino.graphs import Recorder
 from megatron.engine.passes import MicroBatch, Passes, Totals
+from megatron.model.builder import ModelBuilder
 from megatron.model.draws import Draws
 from megatron.model.gpt import GPT
-from megatron.model.parts import Parts
 from megatron.parallel.pipeline import Streams
 from megatron.parallel.store import Store
 from megatron.spec.program import Round, Task, kind_of, neighbour, producers, rounds_of
@@ -33,7 +33,7 @@ Around = Callable[[Hashable, Callable[[], Owner]], AbstractContextManager]
 class Captures:
     def __init__(
         self,
-        parts: Parts,
+        builder: ModelBuilder,
         model: GPT,
         store: Store,
         recorder: Recorder,
@@ -42,15 +42,15 @@ class Captures:
         draws: Mapping[tuple[int, bool], Draws],
     ) -> None:
         """`draws` are those of eager passes with this split."""
-        self._parts, self._store, self._recorder, self._mesh = parts, store, recorder, parts.mesh
-        self._schedule, self._example, self._eager_draws = parts.schedule, example, draws
-        self.totals = Totals(model, parts.mesh.device)
-        self._passes = Passes(parts, model, store, split, self.totals)
+        self._builder, self._store, self._recorder, self._mesh = builder, store, recorder, builder.mesh
+        self._schedule, self._example, self._eager_draws = builder.schedule, example, draws
+        self.totals = Totals(model, builder.mesh.device)
+        self._passes = Passes(builder, model, store, split, self.totals)
         self._inputs: dict[int, MicroBatch] = {}  # by slot
         self._draws: dict[tuple[int, int, bool], Draws] = {}
         self._streams: dict[Hashable, Tensor] = {}
         self._names: dict[int, list[tuple[Hashable, int]]] = {}
-        self._refreshes = bool(parts.config.compute.fp8_format) or any(each.stage for each in store.every_bucket)
+        self._refreshes = bool(builder.config.compute.fp8_format) or any(each.stage for each in store.every_bucket)
         self._sums = any(bucket.shards.size * bucket.replicas.size > 1 for bucket in store.buckets)
 
     def holds(self, count: int) -> bool:
@@ -105,7 +105,7 @@ class Captures:
         """Yields the first round of each name with its place, and with no place those that must run before it."""
         rounds = self._rounds(count)
         self._store.master_changed(copied=True)
-        self._parts.kernels.weights_changed()
+        self._builder.kernels.weights_changed()
         for index, (current, name) in enumerate(zip(rounds, names)):
             # Later rounds must find the weights gathered and quantised, so a round that does that always runs.
             if name not in done or any(task.first for task in self._plain(current).tasks):

@@ -25,8 +25,8 @@ from megatron.engine.captures import Captures
 from megatron.engine.documents import DocumentPadding
 from megatron.engine.passes import MicroBatch, Passes, Totals, for_training
 from megatron.errors import summary
+from megatron.model.builder import ModelBuilder
 from megatron.model.gpt import GPT
-from megatron.model.parts import Parts
 from megatron.parallel.store import Store
 from megatron.planner.memory import beside_graphs
 from megatron.planner.rank import RankPlan
@@ -47,20 +47,20 @@ GRADIENT_LIMITS = {8: 1e-9, 4: 1e-3, 2: 0.1, 1: 0.5}
 LOSS_LIMIT = 1e-4
 
 
-def recorder_for(parts: Parts) -> Recorder | str:
+def recorder_for(builder: ModelBuilder) -> Recorder | str:
     """Returns the graph recorder, or the reason why this job has none."""
-    if parts.mesh.device.type != "cuda":
+    if builder.mesh.device.type != "cuda":
         return NO_GPU
-    if parts.mesh.world.size > 1 and backend_of() == "gloo":
+    if builder.mesh.world.size > 1 and backend_of() == "gloo":
         return "gloo's collectives cannot be captured"
-    return Recorder(parts.mesh.link, parts.mesh.device)
+    return Recorder(builder.mesh.link, builder.mesh.device)
 
 
 class Graphs:
     """All ranks call each method together."""
 
-    def __init__(self, parts: Parts, model: GPT, store: Store) -> None:
-        self._parts, self._model, self._store, self._mesh = parts, model, store, parts.mesh
+    def __init__(self, builder: ModelBuilder, model: GPT, store: Store) -> None:
+        self._builder, self._model, self._store, self._mesh = builder, model, store, builder.mesh
         self._captures: dict[Hashable, Captures] = {}  # by the way in which the passes run
         self._counts: set[int] = set()  # of the micro-batches of the steps for which they were made
         self._paused = False
@@ -68,17 +68,17 @@ class Graphs:
         self.verdict: str | None = None  # the line that was printed last
         self.failure: str | None = None
 
-        asked, recorder = parts.config.compute.cuda_graphs, recorder_for(parts)
-        reason = recorder if isinstance(recorder, str) else obstacle(parts.config)
-        if not reason and parts.config.moe.num_experts and parts.kernels.experts_read_device:
+        asked, recorder = builder.config.compute.cuda_graphs, recorder_for(builder)
+        reason = recorder if isinstance(recorder, str) else obstacle(builder.config)
+        if not reason and builder.config.moe.num_experts and builder.kernels.experts_read_device:
             reason = EXPERTS_READ_DEVICE
         expected = asked == "on" or (asked == "auto" and recorder != NO_GPU)
         self._obstacle = reason if expected else None
         self._recorder = recorder if expected and not reason and not isinstance(recorder, str) else None
         if self._recorder is not None:
             self._mesh.recorders.add(self._recorder)
-        self._documents = DocumentPadding(self._mesh, parts.model.num_attention_heads)
-        self._limits = parts.dispatch_limits
+        self._documents = DocumentPadding(self._mesh, builder.model.num_attention_heads)
+        self._limits = builder.dispatch_limits
         self._limits.watching = self._recorder is not None and self._mesh.ep.size > 1
 
     @property
@@ -164,7 +164,7 @@ class Graphs:
         mesh = self._mesh
         groups = tuple(id(group.process_group) for group in (mesh.tp, mesh.cp, mesh.ep))
         sizes = batch.tokens.shape, self._documents.limits
-        return sizes, split, self._parts.schedule, mesh.link.muted, mesh.compression, groups
+        return sizes, split, self._builder.schedule, mesh.link.muted, mesh.compression, groups
 
     def _holds(self, batches: Sequence[Batch], split: Split) -> bool:
         """Pipeline ranks differ in which graphs two counts share, so there only a count that was captured will do."""
@@ -175,25 +175,25 @@ class Graphs:
     def _capture_and_check(self, batches: Sequence[Batch], variants: Sequence[Variant]) -> str | None:
         """Returns the first rank's reason against the graphs, or None."""
         assert self._recorder is not None
-        scale = 2.0**10 if self._parts.dtype == torch.float16 else 1.0  # the job's own may be one that overflows
+        scale = 2.0**10 if self._builder.dtype == torch.float16 else 1.0  # the job's own may be one that overflows
         samples, expected = [], []
         # Every eager pass comes before the first capture, since the two could not share their memory.
         with self._recorder.on_stream():
             for variant in variants:
                 with variant() as split:
-                    few = batches[: representative(self._parts.schedule, len(batches))]
+                    few = batches[: representative(self._builder.schedule, len(batches))]
                     if self._limits.watching and len(variants) > 1:  # an overflow in a trial would release all of them
                         few = batches
                     # They are laid out as the graphs' inputs are, so that these passes compile the same kernels.
                     copies = [batch.map(partial(torch.clone, memory_format=torch.contiguous_format)) for batch in few]
-                    samples.append(micro_batches := for_training(self._parts, copies, 1, scale))
+                    samples.append(micro_batches := for_training(self._builder, copies, 1, scale))
                     passes = Passes(
-                        self._parts, self._model, self._store, split, Totals(self._model, self._mesh.device)
+                        self._builder, self._model, self._store, split, Totals(self._model, self._mesh.device)
                     )
                     self._weights_changed()
                     expected.append(self._outcome(partial(passes.run, micro_batches)))
                     self._captures[self._way(few[0], split)] = Captures(
-                        self._parts, self._model, self._store, self._recorder, split, micro_batches[0], passes.draws
+                        self._builder, self._model, self._store, self._recorder, split, micro_batches[0], passes.draws
                     )
         self._counts = {len(batches), *map(len, samples)}
         if failure := self._capture(batches[0], variants, [[len(batches), len(each)] for each in samples]):
@@ -232,7 +232,7 @@ class Graphs:
                 self._abandon()
                 recorder.release(keep_survivors=True)
 
-        sites = self._parts.random_sites
+        sites = self._builder.random_sites
         drawn = f"your code draws random numbers in {min(sites)}, which a replay could not seed" if sites else None
         if failure := agree(drawn):
             return failure
@@ -249,7 +249,7 @@ class Graphs:
                     for_all(Captures.rehearse)
             with recorder.on_stream():
                 failure = self._try(capture)
-        ranks = RankPlan.all_of(self._parts.config, self._mesh.layout, [self._mesh.pp.rank])
+        ranks = RankPlan.all_of(self._builder.config, self._mesh.layout, [self._mesh.pp.rank])
         if failure is None and recorder.free_bytes() < max(map(beside_graphs, ranks)) + SLACK:
             failure = "they would leave too little memory for evaluation and the update"
         return agree(failure)
@@ -269,11 +269,11 @@ class Graphs:
     def _abandon(self) -> None:
         self._mesh.link.deferred.tasks.clear()
         self._store.abandon()
-        self._parts.kernels.pass_ended()
+        self._builder.kernels.pass_ended()
 
     def _weights_changed(self) -> None:
         self._store.master_changed(copied=True)
-        self._parts.kernels.weights_changed()
+        self._builder.kernels.weights_changed()
 
     def _outcome(self, run: Callable[[], Totals]) -> list[Tensor]:
         """Returns the loss, and of each bucket's gradient the norm and a sample: a whole copy might not fit."""
@@ -281,12 +281,12 @@ class Graphs:
         found = [run().loss.clone()]
         self._store.finish_buckets()
         for grads in (bucket.grad_shard for bucket in self._store.buckets):
-            norm = torch.linalg.vector_norm(grads, dtype=self._parts.wide_dtype)
+            norm = torch.linalg.vector_norm(grads, dtype=self._builder.wide_dtype)
             found += [norm, grads[:: len(grads) // SAMPLED | 1].to(norm.dtype, copy=True)]
         return [each.double().cpu() for each in found]
 
     def _difference(self, found: list[Tensor], expected: list[Tensor], rounded: bool) -> str | None:
-        width = 1 if self._parts.config.compute.fp8_format else self._parts.dtype.itemsize
+        width = 1 if self._builder.config.compute.fp8_format else self._builder.dtype.itemsize
         width = min(width, 2) if rounded else width  # a code's step is about as fine as bf16's
         for index, pair in enumerate(zip(found, expected)):
             replayed, eager = (each.nan_to_num(0, 0, 0) for each in pair)  # a step that overflows does so in both

@@ -13,10 +13,10 @@ from domino import Step
 from domino.pairs import pair
 from domino.scheduler import finish
 from megatron.batch import Batch
+from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context, Shared
 from megatron.model.draws import Draws
 from megatron.model.gpt import GPT
-from megatron.model.parts import Parts
 from megatron.parallel.initial import seed_from
 from megatron.parallel.pipeline import Streams, follow
 from megatron.parallel.store import Store, WeightPrefetch
@@ -44,11 +44,13 @@ class MicroBatch:
         return MicroBatch(batch, self.scale.clone(), self.seed.clone())
 
 
-def for_training(parts: Parts, batches: Sequence[Batch], iteration: int, loss_scale: float) -> list[MicroBatch]:
-    dp, device, found = parts.mesh.dp, parts.mesh.device, []
+def for_training(
+    builder: ModelBuilder, batches: Sequence[Batch], iteration: int, loss_scale: float
+) -> list[MicroBatch]:
+    dp, device, found = builder.mesh.dp, builder.mesh.device, []
     scale = torch.full((), loss_scale / (len(batches) * dp.size), dtype=torch.float64, device=device)
     for index, batch in enumerate(batches):
-        counters = parts.config.run.seed, iteration, index * dp.size + dp.rank
+        counters = builder.config.run.seed, iteration, index * dp.size + dp.rank
         seed = torch.full((), seed_from(counters), dtype=torch.int64, device=device)
         found.append(MicroBatch(batch, scale, seed, counters))
     return found
@@ -82,9 +84,9 @@ Perform = Callable[[Round, Mapping[int, MicroBatch], Streams], Streams]
 class Passes:
     """A micro-batch is trained on if it has a `scale`."""
 
-    def __init__(self, parts: Parts, model: GPT, store: Store, split: Split, totals: Totals) -> None:
-        self._parts, self._model, self._store, self._mesh = parts, model, store, parts.mesh
-        self._split, self._totals, self._schedule = split, totals, parts.schedule
+    def __init__(self, builder: ModelBuilder, model: GPT, store: Store, split: Split, totals: Totals) -> None:
+        self._builder, self._model, self._store, self._mesh = builder, model, store, builder.mesh
+        self._split, self._totals, self._schedule = split, totals, builder.schedule
         self._open: dict[int, _Open] = {}
         self._running: Task | Pair | None = None
         self.draws: dict[tuple[int, bool], Draws] = {}  # the latest forward's, by stage and by whether it was sliced
@@ -124,7 +126,7 @@ class Passes:
             else:
                 self._mesh.link.deferred.run(self._open.pop(item.slot).postponed)
             self._mesh.link.turn(None)
-            self._parts.kernels.pass_ended()
+            self._builder.kernels.pass_ended()
         return {name: result for name, result in results.items() if result is not None}
 
     @property
@@ -144,12 +146,12 @@ class Passes:
         """Returns room for all slices' residual streams, one under another."""
         shapes = [context.residual.shape for context in self._contexts(Shared(batch), sliced=True)]
         rows = sum(shape[0] for shape in shapes)
-        return torch.empty(rows, shapes[0][1], dtype=self._parts.stream_dtype, device=self._mesh.device)
+        return torch.empty(rows, shapes[0][1], dtype=self._builder.stream_dtype, device=self._mesh.device)
 
     def _contexts(self, shared: Shared, sliced: bool) -> list[Context]:
         rows, length = shared.batch.tokens.shape
         slices = domino.split(rows, length, *self._split) if sliced else domino.split(rows, length, "none")
-        return [Context(self._parts, shared, each) for each in slices]
+        return [Context(self._builder, shared, each) for each in slices]
 
     def _start_sum(self, action: Sum) -> None:
         for unit in reversed(action.units):
@@ -204,5 +206,5 @@ class Passes:
         if scale is None:
             return loss_sum
         # The global count of a per-token loss is known only at the step's end, which corrects for it.
-        per_token = self._parts.config.optimizer.calculate_per_token_loss
+        per_token = self._builder.config.optimizer.calculate_per_token_loss
         return loss_sum * (scale / (batch.tokens.numel() if per_token else tokens.clamp(min=1))).to(loss_sum.dtype)

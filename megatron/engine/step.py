@@ -17,9 +17,9 @@ from megatron.batch import Batch
 from megatron.config import Config
 from megatron.engine.graphs import Graphs
 from megatron.engine.passes import MicroBatch, Passes, Totals, for_training
+from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context, Shared
 from megatron.model.gpt import GPT
-from megatron.model.parts import Parts
 from megatron.model.recipe import Recipe
 from megatron.optim.loss_scale import LossScale
 from megatron.optim.optimizer import Optimizer, Rates
@@ -54,17 +54,17 @@ class Engine:
         recipe = recipe or Recipe()
         config = config.replace(**recipe.names)
         self.config, self.mesh = config, mesh
-        self.parts = parts = Parts(config, mesh, stock_blocks=config.own_block is None)
-        self.model = GPT(parts, recipe)
-        grad_dtype = torch.bfloat16 if config.compute.main_grads_dtype == "bf16" else parts.wide_dtype
+        self.builder = builder = ModelBuilder(config, mesh, stock_blocks=config.own_block is None)
+        self.model = GPT(builder, recipe)
+        grad_dtype = torch.bfloat16 if config.compute.main_grads_dtype == "bf16" else builder.wide_dtype
         self.store = Store(self.model.records(), mesh, grad_dtype if config.run.runs_backward else None)
         if draw:
             self.store.draw(config.run.seed)
-        self.optimizer = Optimizer(config, self.store, parts.kernels.adamw, parts.kernels.joins_spans)
+        self.optimizer = Optimizer(config, self.store, builder.kernels.adamw, builder.kernels.joins_spans)
         self.loss_scale = LossScale(config.optimizer, config.compute.fp16)
-        self.split = parts.overlap.split
-        self.graphs = Graphs(parts, self.model, self.store)
-        mesh.link.deferred.enabled, mesh.link.timed = parts.overlap.communicates, True
+        self.split = builder.overlap.split
+        self.graphs = Graphs(builder, self.model, self.store)
+        mesh.link.deferred.enabled, mesh.link.timed = builder.overlap.communicates, True
 
         self._counted = [shard.tensor for shard in self._grad_shards() if shard.primary]
         self._to_raw = torch.ones((), dtype=torch.float64, device=mesh.device)  # stored gradients to true ones
@@ -76,7 +76,7 @@ class Engine:
     def pair(self, paired: bool) -> None:
         """Sets whether later steps pair their micro-batches."""
         config = self.config.replace(pair_micro_batches="on" if paired else "off")
-        self.parts.schedule = schedule_of(config, self.mesh.layout, self.mesh.device.type != "cpu")
+        self.builder.schedule = schedule_of(config, self.mesh.layout, self.mesh.device.type != "cpu")
 
     def step(self, batches: Sequence[Batch], iteration: int, rates: Rates) -> StepResult:
         """One update from this rank's micro-batches."""
@@ -88,11 +88,11 @@ class Engine:
         skip = overflowed | ~((loss + norm).isfinite() & (norm <= (flags.skip_grad_norm or math.inf)))
         factor = self._to_raw * ((flags.clip_grad / (norm + 1e-6)).clamp(max=1) if flags.clip_grad > 0 else 1)
         factor = torch.where(skip, 1, factor)  # gradients that are not finite stay as they are, to be examined
-        if self.optimizer.update(rates, factor.to(self.parts.wide_dtype), skip.to(torch.float32)):
+        if self.optimizer.update(rates, factor.to(self.builder.wide_dtype), skip.to(torch.float32)):
             self._to_raw = self._to_raw / factor
         for name, each in self.model.auxiliary.items():
             each.after_update(totals.auxiliary[name], skip)
-        self.parts.kernels.weights_changed()
+        self.builder.kernels.weights_changed()
         again, *values = torch.cat([torch.stack([overflowed, loss, norm, skip]), totals.others]).tolist()
         if again:
             self.graphs.overflowed()
@@ -104,11 +104,11 @@ class Engine:
     def backward(self, batches: Sequence[Batch], iteration: int) -> Tensor:
         """The loss, and in `gradients` all its gradients. Nothing that a later step depends on changes."""
         totals = self._backward(batches, iteration)
-        if self.parts.dispatch_limits.watching and totals.overflows.item():
+        if self.builder.dispatch_limits.watching and totals.overflows.item():
             self.graphs.overflowed()
             with self.graphs.paused():
                 totals = self._backward(batches, iteration)
-            self.parts.dispatch_limits.resume()
+            self.builder.dispatch_limits.resume()
         return totals.loss / totals.tokens.clamp(min=1)
 
     def _backward(self, batches: Sequence[Batch], iteration: int) -> Totals:
@@ -116,11 +116,11 @@ class Engine:
         self.mesh.link.forget_exposed()
         self.store.zero_grads()
         scale = self.loss_scale.value
-        micro_batches = for_training(self.parts, batches, iteration, scale)
+        micro_batches = for_training(self.builder, batches, iteration, scale)
         totals = self.graphs.replay(micro_batches, self.split) if replays else self.run(micro_batches)
         self.store.finish_grads()
         if self._counted:
-            norms = private.foreach_norm(self._counted, 2, dtype=self.parts.wide_dtype)
+            norms = private.foreach_norm(self._counted, 2, dtype=self.builder.wide_dtype)
             totals.squared_norm.add_(torch.stack(norms).double().square().sum())
         self.mesh.world.all_reduce(totals.all).wait()
         self._to_raw = torch.full_like(totals.loss, 1 / scale)
@@ -132,7 +132,7 @@ class Engine:
     def run(self, micro_batches: Sequence[MicroBatch], totals: Totals | None = None) -> Totals:
         """The passes alone, eagerly."""
         totals = totals or Totals(self.model, self.mesh.device)
-        return Passes(self.parts, self.model, self.store, self.split, totals).run(micro_batches)
+        return Passes(self.builder, self.model, self.store, self.split, totals).run(micro_batches)
 
     def _read(self, values: list[float], batches: Sequence[Batch]) -> StepResult:
         loss, norm, skip, *rest = values
@@ -147,7 +147,7 @@ class Engine:
             extra, figures, rest = extra | losses, figures | others, rest[each.size :]
         rows, length = batches[0].tokens.shape
         slices, exposed = len(domino.split(rows, length, *self.split)), self.mesh.link.take_exposed_seconds()
-        paired, scale = self.parts.schedule.paired and len(batches) > 1, self.loss_scale.value
+        paired, scale = self.builder.schedule.paired and len(batches) > 1, self.loss_scale.value
         return StepResult(loss, norm, bool(skip), finite, scale, exposed, slices, paired, extra, figures)
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
@@ -180,13 +180,13 @@ class Engine:
         else:
             shared = Shared(batch, carried=cache, goes_on=True)
             slices = [domino.Slice(0, 1, range(rows), range(done, length))]
-        contexts = [Context(self.parts, shared, each) for each in slices]
-        prefetch = WeightPrefetch(self.store, self.model.stages[0], Task("forward", 0, 0), self.parts.schedule)
+        contexts = [Context(self.builder, shared, each) for each in slices]
+        prefetch = WeightPrefetch(self.store, self.model.stages[0], Task("forward", 0, 0), self.builder.schedule)
         with self.model.evaluating():
             ids = [each.tokens_of(tokens) for each in contexts]
             outputs = finish(self.model(0, ids, contexts, prefetch, logits=True))
         mesh.link.turn(None)
-        self.parts.kernels.pass_ended()
+        self.builder.kernels.pass_ended()
         whole = outputs[0].new_empty(rows, length - done, vocabulary)
         for context, own in zip(contexts, outputs):
             own = mesh.tp.all_gather(own, [len(part) for part in cut(vocabulary, mesh.tp.size)], 1).wait()
@@ -197,7 +197,7 @@ class Engine:
 
     def gradients(self) -> list[Shard]:
         """Copies of the last step's gradients: averaged, without the loss scale, and not clipped."""
-        dtype = self.parts.wide_dtype
+        dtype = self.builder.wide_dtype
         return [replace(shard, tensor=shard.tensor.to(dtype) * self._to_raw) for shard in self._grad_shards()]
 
     def _grad_shards(self) -> list[Shard]:
@@ -217,7 +217,7 @@ class Engine:
 
     def weights_changed(self) -> None:
         self.store.master_changed()
-        self.parts.kernels.weights_changed()
+        self.builder.kernels.weights_changed()
 
     def counters(self) -> dict[str, Any]:
         return {"steps": self.optimizer.steps, "loss_scale": self.loss_scale.state()}

@@ -83,19 +83,19 @@ class Trials:
     @contextmanager
     def under(self, setting: Setting) -> Iterator[Split]:
         engine, mesh = self.engine, self.mesh
-        parts = engine.parts
-        before = engine.split, parts.overlap, parts.schedule, mesh.compression
+        builder = engine.builder
+        before = engine.split, builder.overlap, builder.schedule, mesh.compression
         if setting.paired is not None:
             engine.pair(setting.paired)
         engine.split, mesh.link.muted = (setting.dim, setting.count), setting.muted
         if setting.compression is not None:
             mesh.compression = setting.compression
-            parts.overlap = Overlap(engine.config.replace(**setting.compression.fields), mesh.layout)
+            builder.overlap = Overlap(engine.config.replace(**setting.compression.fields), mesh.layout)
         self._use_groups(setting.max_ctas)
         try:
             yield self.engine.split
         finally:
-            (engine.split, parts.overlap, parts.schedule, mesh.compression), mesh.link.muted = before, False
+            (engine.split, builder.overlap, builder.schedule, mesh.compression), mesh.link.muted = before, False
             self._use_groups(None)
 
     def prepare(self, *settings: Setting) -> bool:

@@ -20,7 +20,7 @@ from megatron.checkpoint.files import checksum
 from megatron.config import Config
 from megatron.config.flag import option
 from megatron.data.loader import Data
-from megatron.data.parts import Samples
+from megatron.data.splits import Samples
 from megatron.data.tokenizers import Tokenizer
 from megatron.errors import UserError
 from megatron.launch.place import Place

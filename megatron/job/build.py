@@ -143,10 +143,10 @@ def prepare(
     if config.own_block is not None:
         stages = host_group.collect(engine.model.own_weights() if mesh.tp.rank == mesh.dp.rank == 0 else {})
         own = host_group.share({layer: stacks for each in stages for layer, stacks in each.items()})
-        tell(report.describe(config, config.world_size, engine.parts.spec.with_weights(own), gpu_gib))
+        tell(report.describe(config, config.world_size, engine.builder.spec.with_weights(own), gpu_gib))
     restored = checkpoints.restore(engine) or {}
     progress = Progress(**{each.name: restored[each.name] for each in fields(Progress) if each.name in restored})
-    tell(*engine.parts.kernels.notices, *filter(None, [mesh.codec_notice]), *data.notices, *checkpoints.notices)
+    tell(*engine.builder.kernels.notices, *filter(None, [mesh.codec_notice]), *data.notices, *checkpoints.notices)
     last = timetable.last_iteration(progress.iteration, progress.consumed_train_samples)
     return Job(
         config=config,

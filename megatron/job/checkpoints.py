@@ -154,7 +154,7 @@ class Checkpoints:
             if self._resumed and source.data is None and not self.config.run.skip_train:
                 self._check_order(source, engine)
             wanted = state if with_optimizer else {"weight": state["weight"]}
-            if own := held - engine.parts.spec.weights.keys():
+            if own := held - engine.builder.spec.weights.keys():
                 wanted = _without_new(wanted, own, source, engine)
             source.load(wanted, exact=with_optimizer, new_tokens=self._new_tokens)
         if with_optimizer:

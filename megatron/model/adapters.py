@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from domino.linear import Adapter
 from megatron.errors import UserError
 from megatron.fused.reference import Dropout
-from megatron.model.parts import Parts
+from megatron.model.builder import ModelBuilder
 from megatron.parallel.initial import seed_from
 from megatron.parallel.layers import Parameters
 from megatron.parallel.shards import ShardedModule, declared
@@ -18,23 +18,23 @@ from megatron.spec.weights import Rectangle
 class Factors(ShardedModule):
     """This rank's part of the adapters of some projections, whose base weights are among `base`."""
 
-    def __init__(self, parts: Parts, spec: AdapterSpec, base: tuple[Rectangle, ...]) -> None:
+    def __init__(self, builder: ModelBuilder, spec: AdapterSpec, base: tuple[Rectangle, ...]) -> None:
         super().__init__()
-        mesh, lora = parts.mesh, parts.config.lora
-        self.a = self.declare(mesh.position.place(spec.a), parts.dtype, mesh.device)
-        bs = [self.declare(mesh.position.place(stack), parts.dtype, mesh.device) for stack in spec.b]
+        mesh, lora = builder.mesh, builder.config.lora
+        self.a = self.declare(mesh.position.place(spec.a), builder.dtype, mesh.device)
+        bs = [self.declare(mesh.position.place(stack), builder.dtype, mesh.device) for stack in spec.b]
         self.b = nn.ParameterList(bs)
         drop = None
         if lora.lora_dropout:
             # Ranks that hold the same input draw the same mask, and no others do.
             first = self.records[self.a][0]
             own_tokens = mesh.tp.rank if first.shared_expert and mesh.layout.folded else 0
-            drop = partial(_drop, parts, seed_from(first.name, first.columns, own_tokens))
+            drop = partial(_drop, builder, seed_from(first.name, first.columns, own_tokens))
         self.adapter = Adapter(self.a, bs, [_outputs(base, path) for path in spec.projections], lora.scale, drop)
 
 
-def _drop(parts: Parts, salt: int, x: Tensor, seed: Tensor) -> Tensor:
-    return parts.kernels.add(None, x.contiguous(), Dropout(parts.config.lora.lora_dropout, seed, salt))
+def _drop(builder: ModelBuilder, salt: int, x: Tensor, seed: Tensor) -> Tensor:
+    return builder.kernels.add(None, x.contiguous(), Dropout(builder.config.lora.lora_dropout, seed, salt))
 
 
 def _outputs(base: tuple[Rectangle, ...], path: str) -> slice | None:
@@ -64,12 +64,12 @@ def check_frozen(block: nn.Module) -> None:
             )
 
 
-def adapt(block: nn.Module, parts: Parts) -> None:
+def adapt(block: nn.Module, builder: ModelBuilder) -> None:
     """Gives the linear layers of a stock block the adapters that the flags ask for."""
     freeze(block)
     for layer in [each for each in block.modules() if isinstance(each, Parameters)]:
-        specs = adapters_of(layer.spec.weights, parts.config.lora)
+        specs = adapters_of(layer.spec.weights, builder.config.lora)
         if specs:
-            factors = [Factors(parts, each, layer.records[layer.weight]) for each in specs]
+            factors = [Factors(builder, each, layer.records[layer.weight]) for each in specs]
             layer.lora = nn.ModuleList(factors)
             layer.affine = layer.affine._replace(adapters=tuple(each.adapter for each in factors))

@@ -12,10 +12,10 @@ from domino.linear import Operand, linears
 from domino.slices import share
 from megatron.config.layout import kv_heads_of
 from megatron.fused.reference import Heads, rotate, split_qkv
+from megatron.model.builder import ModelBuilder, Norm
 from megatron.model.context import Context
 from megatron.model.kernel_check import ROWS, Inputs, Results
 from megatron.model.kernels import Kernels
-from megatron.model.parts import Norm, Parts
 from megatron.model.rope import QueryScale
 from megatron.model.sublayer import SublayerModule
 from megatron.parallel.layers import Parameters, RowLinear
@@ -32,30 +32,30 @@ def uneven_reads(heads: range, per_kv: int) -> list[int] | None:
 class Attending(SublayerModule):
     """What every kind of attention does from its heads on. A subclass builds its own parts before it calls `finish`."""
 
-    def finish(self, parts: Parts, spec: HeadsSpec, heads: range) -> None:
+    def finish(self, builder: ModelBuilder, spec: HeadsSpec, heads: range) -> None:
         """`heads` are those that this rank attends with."""
-        mesh, self._heads_spec = parts.mesh, spec
-        self.out = RowLinear(spec.output(), mesh, parts.dtype)
-        self.sinks = Parameters(spec.sinks(), mesh, parts.dtype) if spec.softmax == "learnable" else None
+        mesh, self._heads_spec = builder.mesh, spec
+        self.out = RowLinear(spec.output(), mesh, builder.dtype)
+        self.sinks = Parameters(spec.sinks(), mesh, builder.dtype) if spec.softmax == "learnable" else None
         first = heads.start - share(spec.heads, mesh.tp.size, mesh.tp.rank).start
         self._own_sinks = slice(first, first + len(heads))
-        self._rope = parts.rope(spec.rope) if spec.rope else None
+        self._rope = builder.rope(spec.rope) if spec.rope else None
         self._query_scale = None
-        if spec.query_scale and spec.query_scale[1] < parts.model.seq_length:  # else every factor is 1
-            self._query_scale = QueryScale(*spec.query_scale, mesh.device, parts.dtype)
+        if spec.query_scale and spec.query_scale[1] < builder.model.seq_length:  # else every factor is 1
+            self._query_scale = QueryScale(*spec.query_scale, mesh.device, builder.dtype)
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """Attends, from [rows, length, heads, width] to [tokens, heads x value width]."""
-        parts, spec, sinks = self._parts, self._heads_spec, None
+        builder, spec, sinks = self._builder, self._heads_spec, None
         if spec.softmax != "vanilla":
             sinks = q.new_zeros(q.shape[2]) if self.sinks is None else self.sinks.weight[self._own_sinks]
         if self._query_scale:
             q = q * context.rope(self._query_scale)
         keys, values = self._with_earlier(k, v, context)
-        rate = parts.model.attention_dropout if context.training else 0.0
+        rate = builder.model.attention_dropout if context.training else 0.0
         seed = context.attention_seed(spec.name) if rate else 0
-        mask, backend = context.mask(spec.window), parts.config.compute.attention_backend
-        out = attend(q, keys, values, mask, rate, seed, backend, parts.kernels.merge, scale=spec.scale, sinks=sinks)
+        mask, backend = context.mask(spec.window), builder.config.compute.attention_backend
+        out = attend(q, keys, values, mask, rate, seed, backend, builder.kernels.merge, scale=spec.scale, sinks=sinks)
         rows, length, heads, width = out.shape
         return out.reshape(rows * length, heads * width)
 
@@ -71,12 +71,12 @@ class Attending(SublayerModule):
 
 
 class Attention(Attending):
-    def __init__(self, parts: Parts, spec: AttentionSpec, closing_chunks: int | None = None) -> None:
-        super().__init__(parts, spec, closing_chunks)
-        self._spec, mesh, per_kv, width = spec, parts.mesh, spec.per_kv, spec.width
-        projections = [Parameters(each, mesh, parts.dtype) for each in spec.projections()]
+    def __init__(self, builder: ModelBuilder, spec: AttentionSpec, closing_chunks: int | None = None) -> None:
+        super().__init__(builder, spec, closing_chunks)
+        self._spec, mesh, per_kv, width = spec, builder.mesh, spec.per_kv, spec.width
+        projections = [Parameters(each, mesh, builder.dtype) for each in spec.projections()]
         self.qkv, self._projections = nn.ModuleList(projections), projections
-        self.q_norm, self.k_norm = (Norm(parts, spec.norms[index]) if spec.norms else None for index in (0, 1))
+        self.q_norm, self.k_norm = (Norm(builder, spec.norms[index]) if spec.norms else None for index in (0, 1))
         self._norms_all_heads = spec.norms_all_heads
 
         heads = share(spec.heads, mesh.tp.size, mesh.tp.rank)
@@ -86,7 +86,7 @@ class Attention(Attending):
         self._ulysses = Ulysses(mesh.cp, heads, per_kv, width, mesh.device) if mesh.cp.size > 1 else None
         if self._ulysses is not None:
             heads = self._ulysses.heads
-        self.finish(parts, spec, heads)
+        self.finish(builder, spec, heads)
         kv_heads = kv_heads_of(heads, per_kv)
         self._heads, self._kv_heads = len(heads), len(kv_heads)
         shapes = {"q_norm": (max(len(heads), 1), width), "k_norm": (max(len(kv_heads), 1), width)}
@@ -97,8 +97,8 @@ class Attention(Attending):
     def forward(self, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
-        parts, width = self._parts, self._spec.width
-        outputs = linears(x, [each.affine for each in self._projections], parts.mesh.link, parts.kernels.matmuls)
+        builder, width = self._builder, self._spec.width
+        outputs = linears(x, [each.affine for each in self._projections], builder.mesh.link, builder.kernels.matmuls)
         gate, outputs = (outputs[-1], outputs[:-1]) if self._spec.gated else (None, outputs)
         qkv = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
         del x, outputs
@@ -108,7 +108,7 @@ class Attention(Attending):
             qkv = yield from self._norm_all_heads(qkv)
 
         if self._ulysses is None:
-            if parts.overlap.pauses_between_matmuls and not (self._norms_all_heads and parts.mesh.tp.size > 1):
+            if builder.overlap.pauses_between_matmuls and not (self._norms_all_heads and builder.mesh.tp.size > 1):
                 yield
             out = self._attend(qkv, context)
         else:
@@ -119,16 +119,16 @@ class Attention(Attending):
             out = out * gate.sigmoid()
             del gate
         mixed = Operand(out, seed=context.adapter_seed)
-        return (yield from self.out(mixed, parts.kernels.matmuls, context.residual, self.chunks(context)))
+        return (yield from self.out(mixed, builder.kernels.matmuls, context.residual, self.chunks(context)))
 
     def _norm_all_heads(self, qkv: Tensor) -> Step[Tensor]:
         """RMSNorm of a token's queries, and of its keys. TP ranks add up their sums of squares."""
-        parts, (q, k, v) = self._parts, qkv.split_with_sizes(self._widths, 1)
+        builder, (q, k, v) = self._builder, qkv.split_with_sizes(self._widths, 1)
         assert self.q_norm is not None and self.k_norm is not None and self._spec.norms is not None
-        if parts.mesh.tp.size == 1:
+        if builder.mesh.tp.size == 1:
             return torch.cat([self.q_norm(q), self.k_norm(k), v], 1)
-        lengths = [torch.linalg.vector_norm(x, dim=1, dtype=parts.wide_dtype) for x in (q, k[:, self._repeated :])]
-        squares = yield from domino.all_reduce(torch.stack(lengths, 1).square(), parts.mesh.tp.exact)
+        lengths = [torch.linalg.vector_norm(x, dim=1, dtype=builder.wide_dtype) for x in (q, k[:, self._repeated :])]
+        squares = yield from domino.all_reduce(torch.stack(lengths, 1).square(), builder.mesh.tp.exact)
         normed = []
         for x, total, norm, spec in zip((q, k), squares.split(1, 1), (self.q_norm, self.k_norm), self._spec.norms):
             gain = norm.weight + 1 if spec.plus_one else norm.weight
@@ -137,15 +137,15 @@ class Attention(Attending):
 
     def _attend(self, qkv: Tensor, context: Context) -> Tensor:
         """Takes each token's query, key and value heads, and returns [tokens, query heads x width]."""
-        parts, spec, heads, kv_heads = self._parts, self._spec, self._heads, self._kv_heads
+        builder, spec, heads, kv_heads = self._builder, self._spec, self._heads, self._kv_heads
         rows, length = context.slice.shape
         rope = context.rope(self._rope) if self._rope else None
         layout = Heads(rows, length, heads, kv_heads, spec.width, rope, bool(spec.rope and spec.rope.interleaved))
         if (self.q_norm is None and self.k_norm is None) or self._norms_all_heads:
-            q, k, v = parts.kernels.split_qkv(qkv, layout, None)
-        elif parts.stock_blocks:
+            q, k, v = builder.kernels.split_qkv(qkv, layout, None)
+        elif builder.stock_blocks:
             assert self.q_norm is not None and self.k_norm is not None
-            q, k, v = parts.kernels.split_qkv(qkv, layout, (self.q_norm.weights, self.k_norm.weights))
+            q, k, v = builder.kernels.split_qkv(qkv, layout, (self.q_norm.weights, self.k_norm.weights))
         else:
             norms: Any = self.q_norm, self.k_norm
             q, k, v = split_qkv(lambda x, norm: x if norm is None else norm(x), rotate, qkv, layout, norms)

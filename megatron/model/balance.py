@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megatron.batch import Batch
 from megatron.fused.expert_reference import Rule
-from megatron.model.parts import Parts
+from megatron.model.builder import ModelBuilder
 
 LOADS = 3  # where the experts' loads start in the totals, after both losses and the number of tokens
 
@@ -23,18 +23,18 @@ LOADS = 3  # where the experts' loads start in the totals, after both losses and
 class Routers:
     """The routers' auxiliary losses. Their totals are summed over layers and tokens."""
 
-    def __init__(self, parts: Parts, routers: list[Any]) -> None:
-        self._parts, self._moe, self._routers = parts, parts.config.moe, routers
-        self._layers = [index for index, layer in enumerate(parts.spec.layers) if layer.routes]
-        self.size = LOADS + len(parts.spec.layers) * (self._moe.num_experts or 0)
+    def __init__(self, builder: ModelBuilder, routers: list[Any]) -> None:
+        self._builder, self._moe, self._routers = builder, builder.config.moe, routers
+        self._layers = [index for index, layer in enumerate(builder.spec.layers) if layer.routes]
+        self.size = LOADS + len(builder.spec.layers) * (self._moe.num_experts or 0)
 
     def open(self, layers: range, batch: Batch, scale: Tensor) -> "Balance | None":
         own = [layer for layer in layers if layer in self._layers]
-        return Balance(self._parts, own, batch, scale) if own else None
+        return Balance(self._builder, own, batch, scale) if own else None
 
     def after_update(self, totals: Tensor, skip: Tensor) -> None:
         for router in self._routers:
-            if router.expert_bias is not None and not self._parts.config.lora.lora_rank:  # LoRA's base never changes
+            if router.expert_bias is not None and not self._builder.config.lora.lora_rank:  # LoRA's base never changes
                 load = totals[LOADS:].view(-1, router.experts)[router.layer]
                 router.expert_bias += torch.where(
                     skip, 0, (load.mean() - load).sign() * self._moe.moe_router_bias_update_rate
@@ -57,17 +57,17 @@ class Routers:
 class Balance:
     """One micro-batch in one stage. A *pool* is the tokens that are balanced together: all, or one example's."""
 
-    def __init__(self, parts: Parts, layers: list[int], batch: Batch, scale: Tensor) -> None:
+    def __init__(self, builder: ModelBuilder, layers: list[int], batch: Batch, scale: Tensor) -> None:
         """`scale` is the gradient that the micro-batch's mean loss is seeded with."""
-        self._moe = moe = parts.config.moe
+        self._moe = moe = builder.config.moe
         assert moe.num_experts is not None
-        self._parts, self._layers, self._experts = parts, layers, moe.num_experts
+        self._builder, self._layers, self._experts = builder, layers, moe.num_experts
         examples, (rows, length) = batch.examples(), batch.tokens.shape
-        self._real = (examples >= 0).flatten().to(parts.wide_dtype)  # 0 for padding
+        self._real = (examples >= 0).flatten().to(builder.wide_dtype)  # 0 for padding
         self._tokens = self._real.sum()
-        repeats = 1 if parts.mesh.layout.folded else parts.mesh.tp.size  # the ranks that compute the same terms
-        among = rows * length if parts.config.optimizer.calculate_per_token_loss else self._tokens.clamp(min=1)
-        self._scale = (scale / repeats / among).to(parts.wide_dtype)  # of one token's terms
+        repeats = 1 if builder.mesh.layout.folded else builder.mesh.tp.size  # the ranks that compute the same terms
+        among = rows * length if builder.config.optimizer.calculate_per_token_loss else self._tokens.clamp(min=1)
+        self._scale = (scale / repeats / among).to(builder.wide_dtype)  # of one token's terms
 
         if moe.balancing_loss == "seq_aux_loss":
             in_a_row = 1 if batch.first_keys is None else length  # an example may start anywhere
@@ -112,7 +112,7 @@ class Balance:
 
     def close(self, totals: Tensor | None) -> None:
         """Ends forward. Of the ranks that share the micro-batch, one adds to the totals."""
-        mesh = self._parts.mesh
+        mesh = self._builder.mesh
         counts, probabilities, loads, z = self._parts_of(mesh.sum_over_tokens(self._sums))
         self._slopes = counts * (self._experts / counts.sum(2, keepdim=True).clamp(min=1))
         if totals is not None and mesh.cp.rank == 0:
@@ -132,7 +132,7 @@ class Balance:
         """Returns each token's best experts by its plain scores. The loss counts those, and no bias or group."""
         if not (self._moe.moe_router_enable_expert_bias or self._moe.expert_groups):
             return choices
-        return self._parts.kernels.experts.route(logits, None, Rule.of(self._moe)._replace(groups=None))[0]
+        return self._builder.kernels.experts.route(logits, None, Rule.of(self._moe)._replace(groups=None))[0]
 
     def _gradient(self, row: int, pools: Tensor, real: Tensor) -> Tensor:
         assert self._slopes is not None

@@ -10,9 +10,9 @@ from domino import Step
 from domino.linear import Operand
 from megatron.fused.reference import Dropout
 from megatron.model.adapters import adapt
+from megatron.model.builder import ModelBuilder, Norm, StreamNorm
 from megatron.model.context import Context
-from megatron.model.parts import Norm, Parts, StreamNorm
-from megatron.model.stream import Stream
+from megatron.model.residual_stream import ResidualStream
 from megatron.model.sublayer import SublayerModule, module_of
 from megatron.spec.sublayers import NormSpec
 
@@ -23,36 +23,36 @@ ON_BUILD: ContextVar[Callable[["Block", str], None] | None] = ContextVar("on_bui
 class Block(nn.Module):
     """A list of branches. A sublayer and its norms are attributes named after its place, and None in an empty place."""
 
-    def __init__(self, parts: Parts, layer: int) -> None:
+    def __init__(self, builder: ModelBuilder, layer: int) -> None:
         super().__init__()
-        spec = parts.spec.layers[layer]
-        self._name, self._stock, self._skip_from_norm = spec.layer.name, parts.stock_blocks, spec.skip_from_norm
+        spec = builder.spec.layers[layer]
+        self._name, self._stock, self._skip_from_norm = spec.layer.name, builder.stock_blocks, spec.skip_from_norm
         self._scale, self._places = spec.branch_scale, [branch.sublayer.place for branch in spec.branches]
         self.attention_norm = self.attention = self.attention_post_norm = None
         self.mlp_norm = self.mlp = self.mlp_post_norm = None
 
         def norm(spec: NormSpec | None) -> nn.Module | None:
-            return (Norm if parts.stock_blocks else StreamNorm)(parts, spec) if spec else None
+            return (Norm if builder.stock_blocks else StreamNorm)(builder, spec) if spec else None
 
         for branch in spec.branches:
             before, sublayer, after = branch
-            closing_chunks = parts.overlap.closing_chunks(layer) if branch is spec.branches[-1] else None
+            closing_chunks = builder.overlap.closing_chunks(layer) if branch is spec.branches[-1] else None
             setattr(self, f"{sublayer.place}_norm", norm(before))
-            setattr(self, sublayer.place, module_of(sublayer)(parts, sublayer, closing_chunks))
+            setattr(self, sublayer.place, module_of(sublayer)(builder, sublayer, closing_chunks))
             setattr(self, f"{sublayer.place}_post_norm", norm(after))
-        if parts.config.lora.lora_rank:
-            adapt(self, parts)
+        if builder.config.lora.lora_rank:
+            adapt(self, builder)
         if on_build := ON_BUILD.get():
             on_build(self, self._name)
 
     def forward(self, x: Any, context: Context) -> Step[Any]:
-        """Tensors go in and out of a user's block. Between stock blocks a `Stream` does, with its last sum open."""
+        """Tensors go in and out of a user's block. Stock blocks pass a `ResidualStream`, with its last sum open."""
         x = context.stream(x)
         for place in self._places:
             x += yield from self._branch(place, x, context)
         return x if self._stock else x.value()
 
-    def _branch(self, place: str, stream: Stream, context: Context) -> Step[tuple[Tensor, Dropout | None]]:
+    def _branch(self, place: str, stream: ResidualStream, context: Context) -> Step[tuple[Tensor, Dropout | None]]:
         """Returns scale * after(sublayer(before(x))), and the dropout that the sum applies to it."""
         before, sublayer, after = (getattr(self, place + end) for end in ("_norm", "", "_post_norm"))
         if not (self._stock or before is None or context.residual.norms_first):  # backward runs it again

@@ -19,9 +19,9 @@ from domino.slices import cut
 from megatron.batch import Batch
 from megatron.errors import UserError
 from megatron.fused.reference import Dropout
+from megatron.model.builder import ModelBuilder
 from megatron.model.draws import Counters, Draws, Place
-from megatron.model.parts import Parts
-from megatron.model.stream import Stream
+from megatron.model.residual_stream import ResidualStream
 from megatron.parallel.initial import seed_from
 from megatron.parallel.residual import Residual
 
@@ -55,12 +55,12 @@ class Carry(NamedTuple):
 class Context:
     """One slice. Its tokens are counted row by row, and each CP rank holds a consecutive part of them."""
 
-    def __init__(self, parts: Parts, shared: Shared, current: Slice) -> None:
-        self._parts, self.shared, self.slice = parts, shared, current
-        mesh, model = parts.mesh, parts.model
+    def __init__(self, builder: ModelBuilder, shared: Shared, current: Slice) -> None:
+        self._builder, self.shared, self.slice = builder, shared, current
+        mesh, model = builder.mesh, builder.model
         held = cut(len(current.rows) * len(current.positions), mesh.cp.size)
         self.token_counts, self._own = [len(part) for part in held], held[mesh.cp.rank]
-        self.residual = Residual(mesh.tp, parts.config.parallel, len(self._own), model.hidden_size)
+        self.residual = Residual(mesh.tp, builder.config.parallel, len(self._own), model.hidden_size)
         self.rope = cache(lambda tables: tables.of(shared.batch, current))
         self._visits: Counter[str] = Counter()  # a user's block may run a layer more than once
         self._draws: Counter[str] = Counter()
@@ -82,13 +82,13 @@ class Context:
         """Each of the slice's tokens' place in its document, [rows, length], or None without document masks."""
         if (starts := self.shared.batch.first_keys) is None:
             return None
-        positions, device = self.slice.positions, self._parts.mesh.device
+        positions, device = self.slice.positions, self._builder.mesh.device
         return torch.arange(positions.start, positions.stop, device=device) - self.slice.of(starts).to(device)
 
     def mask(self, window: int | None) -> AttentionMask:
         """Returns the slice's mask, which all layers with this window share."""
         if window not in self._masks:
-            batch, device = self.shared.batch, self._parts.mesh.device
+            batch, device = self.shared.batch, self._builder.mesh.device
             self._masks[window] = AttentionMask(self.slice, device, window, batch.first_keys, batch.limits)
         return self._masks[window]
 
@@ -102,8 +102,8 @@ class Context:
             return Carry(earlier, True, partial(shared.carried.__setitem__, visit))
         return Carry(earlier, False, lambda value: None)
 
-    def stream(self, x: Tensor | Stream) -> Stream:
-        return x if isinstance(x, Stream) else Stream(x, self._parts, self.residual)
+    def stream(self, x: Tensor | ResidualStream) -> ResidualStream:
+        return x if isinstance(x, ResidualStream) else ResidualStream(x, self._builder, self.residual)
 
     def operand(self, x: Tensor, every_token: bool = True) -> Step[Operand]:
         """A sublayer's input, from a tensor in the stream's layout that a user's block has passed."""
@@ -117,7 +117,7 @@ class Context:
     @cached_property
     def adapter_seed(self) -> Tensor | None:
         """The seed of LoRA's dropout in this slice, or None if nothing is dropped. Each adapter adds its own salt."""
-        if self.shared.seed is None or not self._parts.config.lora.lora_dropout:
+        if self.shared.seed is None or not self._builder.config.lora.lora_dropout:
             return None
         return self.shared.seed ^ seed_from(*self._place("adapters", across_tp=True))
 
@@ -128,7 +128,7 @@ class Context:
 
     def attention_seed(self, site: str) -> torch.Generator | int:
         """Returns what one call of attention draws its dropout from. A rerun of the call draws the same."""
-        shared, device = self.shared, self._parts.mesh.device
+        shared, device = self.shared, self._builder.mesh.device
         if device.type == "meta":
             return 0
         self._draws[site] += 1
@@ -141,21 +141,21 @@ class Context:
         """A user's function, whose random numbers then follow from `seed` in every call."""
         if self.shared.counters is None:
             return function
-        seed, on_draw = self.seed(site, across_tp=across_tp), partial(self._parts.random_sites.add, site)
-        return lambda *args: call_seeded(partial(function, *args), seed, self._parts.mesh.device, on_draw)
+        seed, on_draw = self.seed(site, across_tp=across_tp), partial(self._builder.random_sites.add, site)
+        return lambda *args: call_seeded(partial(function, *args), seed, self._builder.mesh.device, on_draw)
 
     def dropout_at(self, site: str) -> Dropout | None:
         """Hidden dropout's, for a tensor in the residual stream's layout. It repeats where `seed` does."""
-        rate, seed = self._parts.model.hidden_dropout, self.shared.seed
+        rate, seed = self._builder.model.hidden_dropout, self.shared.seed
         if seed is None or not rate:
             return None
         return Dropout(rate, seed, seed_from(*self._place(site, not self.residual.sharded)))
 
     def dropout(self, x: Tensor, site: str) -> Tensor:
-        return self._parts.kernels.add(None, x, self.dropout_at(site))
+        return self._builder.kernels.add(None, x, self.dropout_at(site))
 
     def _place(self, site: str, across_tp: bool) -> Place:
-        mesh = self._parts.mesh
+        mesh = self._builder.mesh
         return Place(site, self.slice.index, mesh.cp.rank, 0 if across_tp else mesh.tp.rank)
 
 

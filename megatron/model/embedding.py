@@ -7,30 +7,30 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domino import Step
+from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context
-from megatron.model.parts import Parts
 from megatron.parallel.layers import Table
 
 
 class Embedding(nn.Module):
-    def __init__(self, parts: Parts, words: Table | None = None) -> None:
+    def __init__(self, builder: ModelBuilder, words: Table | None = None) -> None:
         super().__init__()
-        self._parts, spec, mesh = parts, parts.spec.embedding, parts.mesh
-        self.words, self.positions = words or Table(mesh.position.place([spec.words])[0], mesh, parts.dtype), None
+        self._builder, spec, mesh = builder, builder.spec.embedding, builder.mesh
+        self.words, self.positions = words or Table(mesh.position.place([spec.words])[0], mesh, builder.dtype), None
         if spec.positions is not None:
             (own,) = mesh.position.place([spec.positions])
             assert own.columns is not None
             self._margins = own.columns.start, own.shape[1] - own.columns.stop
-            self.positions = Table(own, mesh, parts.dtype)
+            self.positions = Table(own, mesh, builder.dtype)
 
     def forward(self, tokens: Tensor, context: Context, site: str = "embedding") -> Step[Tensor]:
         x = self.words(tokens)
-        if (scale := self._parts.model.embedding_multiplier) != 1:
+        if (scale := self._builder.model.embedding_multiplier) != 1:
             x = x * scale
         if self.positions is not None:
             x = x + F.pad(self.positions(context.tokens_of(context.shared.batch.position_ids)), self._margins)
         x = yield from context.residual.collect(x)
-        x = context.dropout(x.to(self._parts.stream_dtype), site)
+        x = context.dropout(x.to(self._builder.stream_dtype), site)
         if torch.is_grad_enabled() and not x.requires_grad:
             return _BackwardEnds.apply(x, x.new_empty(0).requires_grad_())
         return x

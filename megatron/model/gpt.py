@@ -21,15 +21,15 @@ from megatron.config import Config, fit
 from megatron.errors import UserError
 from megatron.model.adapters import freeze
 from megatron.model.balance import Routers
+from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context
 from megatron.model.embedding import Embedding
 from megatron.model.head import Head
 from megatron.model.moe import Router
 from megatron.model.own import OwnCode
-from megatron.model.parts import Parts
 from megatron.model.prediction import Prediction, Predictions
 from megatron.model.recipe import Recipe, run_own
-from megatron.model.stream import Stream, newest, value
+from megatron.model.residual_stream import ResidualStream, newest, value
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shards import Records, Shard, declared, ordinary, untrained
 from megatron.parallel.store import WeightPrefetch
@@ -53,45 +53,45 @@ class Auxiliary(Protocol):
 
 
 class GPT(nn.Module):
-    def __init__(self, parts: Parts, recipe: Recipe) -> None:
+    def __init__(self, builder: ModelBuilder, recipe: Recipe) -> None:
         super().__init__()
-        self._parts, self._own = parts, OwnCode(parts, recipe)
+        self._builder, self._own = builder, OwnCode(builder, recipe)
         self.units: dict[str, nn.Module] = {}
         self.stages: dict[int, list[str]] = {}  # the names of each own stage's units, in order
         self.layers: dict[int, range] = {}
         self._trunk: dict[int, int] = {}  # how many of those come before the head
-        pp, every_stage = parts.mesh.pp, parts.mesh.layout.stage_layers()
+        pp, every_stage = builder.mesh.pp, builder.mesh.layout.stage_layers()
         embedding = None
         for stage in range(pp.rank, len(every_stage), pp.size):
             units: dict[str, nn.Module] = {}
             if stage == 0:
-                units["embedding"] = embedding = Embedding(parts)
+                units["embedding"] = embedding = Embedding(builder)
             units |= {f"layers.{layer}": self._own.build(layer) for layer in every_stage[stage]}
             self.layers[stage] = every_stage[stage]
             if stage == len(every_stage) - 1:
-                head = Head(parts, embedding.words if embedding and parts.model.tied else None, recipe.loss)
+                head = Head(builder, embedding.words if embedding and builder.model.tied else None, recipe.loss)
                 units |= {"head": head, **self._predictions(embedding, head)}
-                self.layers[stage] = range(every_stage[stage].start, len(parts.spec.layers))
+                self.layers[stage] = range(every_stage[stage].start, len(builder.spec.layers))
             self.units |= units
             self.stages[stage], self._trunk[stage] = list(units), len(every_stage[stage])
         self._registered = nn.ModuleList(self.units.values())
-        if parts.config.lora.lora_rank:
+        if builder.config.lora.lora_rank:
             freeze(self)
-        self.places = {"embedding": parts.spec.embedding.words.layer, "head": Layer(len(parts.spec.layers), "head")}
-        self.places |= {layer.layer.name: layer.layer for layer in parts.spec.layers}
+        self.places = {"embedding": builder.spec.embedding.words.layer, "head": Layer(len(builder.spec.layers), "head")}
+        self.places |= {layer.layer.name: layer.layer for layer in builder.spec.layers}
         self.auxiliary: dict[str, Auxiliary] = {}
-        if any(layer.routes for layer in parts.spec.layers):
-            self.auxiliary["routers"] = Routers(parts, [each for each in self.modules() if isinstance(each, Router)])
-        if parts.model.mtp_num_layers:
-            self.auxiliary["predictions"] = Predictions(parts)
+        if any(layer.routes for layer in builder.spec.layers):
+            self.auxiliary["routers"] = Routers(builder, [each for each in self.modules() if isinstance(each, Router)])
+        if builder.model.mtp_num_layers:
+            self.auxiliary["predictions"] = Predictions(builder)
         self._trains = {parameter: parameter.requires_grad for parameter in self.parameters()}
         self._own.check_at_start()
         stacks = [stack for stack in declared(self).values() if stack and stack[0].role == "matrix"]
-        parts.kernels.reserve(map(stacked_shape, stacks), parts.mesh.device, parts.overlap.chunks)
+        builder.kernels.reserve(map(stacked_shape, stacks), builder.mesh.device, builder.overlap.chunks)
 
     def records(self) -> dict[str, Records]:
         found = {name: declared(unit) | ordinary(unit, self.places[name]) for name, unit in self.units.items()}
-        if not self._parts.stock_blocks:
+        if not self._builder.stock_blocks:
             held = {parameter: stack for records in found.values() for parameter, stack in records.items()}
             names = Counter(name for stack in held.values() for name in {each.name for each in stack})
             names.update(shard.name for shard in self.untrained(primary=True))
@@ -109,7 +109,7 @@ class GPT(nn.Module):
 
     def check_parameters(self) -> None:
         """The buckets and the optimizer hold only what a user's blocks had when they were built."""
-        if self._parts.stock_blocks:
+        if self._builder.stock_blocks:
             return
         self._own.check_stock_parts()
         for name, unit in self.units.items():
@@ -120,7 +120,7 @@ class GPT(nn.Module):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Afterwards, a part that a user's block had put in eval mode for good is still in it."""
-        modes = [(module, module.training) for module in self.modules()] if self._parts.config.own_code else []
+        modes = [(module, module.training) for module in self.modules()] if self._builder.config.own_code else []
         if modes:
             self.eval()
         try:
@@ -133,22 +133,22 @@ class GPT(nn.Module):
     def own_weights(self) -> dict[int, tuple[Stack, ...]]:
         """The parameters of this rank's layers as a user's blocks have built them, without their values."""
         records, found = self.records(), {}
-        for spec in (spec for spec in self._parts.spec.layers if spec.layer.name in records):
+        for spec in (spec for spec in self._builder.spec.layers if spec.layer.name in records):
             held = {each.name: each for stack in records[spec.layer.name].values() for each in stack}
             stock = [s for s in spec.parameters() if any(w.name in held or w.role == "buffer" for w in s)]
             frozen = {name for name, each in held.items() if each.frozen}
             stock = [
                 tuple(replace(w, frozen=True) for w in s) if any(w.name in frozen for w in s) else s for s in stock
             ]
-            added = [each for name, each in held.items() if name not in self._parts.spec.weights]
+            added = [each for name, each in held.items() if name not in self._builder.spec.weights]
             found[spec.layer.depth] = (*stock, *((Weight(w.name, w.shape, role=w.role, cut=w.cut),) for w in added))
         return found
 
     def _predictions(self, embedding: Embedding | None, head: Head) -> dict[str, nn.Module]:
-        parts, units = self._parts, dict[str, nn.Module]()
-        for spec in (each for each in parts.spec.layers if isinstance(each, PredictionSpec)):
-            embedding = embedding or Embedding(parts, head.words if parts.model.tied else None)
-            units[spec.layer.name] = Prediction(parts, spec, embedding, self._own.build(spec.layer.depth), head)
+        builder, units = self._builder, dict[str, nn.Module]()
+        for spec in (each for each in builder.spec.layers if isinstance(each, PredictionSpec)):
+            embedding = embedding or Embedding(builder, head.words if builder.model.tied else None)
+            units[spec.layer.name] = Prediction(builder, spec, embedding, self._own.build(spec.layer.depth), head)
         return units
 
     def forward(
@@ -161,33 +161,33 @@ class GPT(nn.Module):
         logits: bool = False,
     ) -> Step[list[Tensor]]:
         """Takes each slice through a stage: from token ids or the residual stream, to that stream or its loss."""
-        parts, names, link = self._parts, self.stages[stage], self._parts.mesh.link
-        stagger = parts.overlap.staggered
+        builder, names, link = self._builder, self.stages[stage], self._builder.mesh.link
+        stagger = builder.overlap.staggered
         layers = range(stage == 0, (stage == 0) + self._trunk[stage])  # as units
 
         def through(units: range, start: Tensor, index: int) -> Step[Tensor]:
             # A leaf's hook would not wait for the unit's earliest nodes.
-            x: Tensor | Stream = start.view_as(start) if start.is_leaf and start.requires_grad else start
+            x: Tensor | ResidualStream = start.view_as(start) if start.is_leaf and start.requires_grad else start
             del start
             for unit in units:
                 link.enter(names[unit])
                 if index == 0:
                     prefetch.enter(unit, newest(x))
                 module, context = self.units[names[unit]], contexts[index]
-                if unit in layers and not parts.stock_blocks:
+                if unit in layers and not builder.stock_blocks:
                     x = yield from run_own(module, names[unit], value(x), context)
                 else:
                     x = yield from (module.logits if logits and isinstance(module, Head) else module)(x, context)
                 if index == len(contexts) - 1:
                     prefetch.leave(unit, newest(x))
-                if parts.overlap.pauses_between_units:
+                if builder.overlap.pauses_between_units:
                     yield
             return value(x)
 
         def plain(units: range, xs: Sequence[Tensor]) -> Step[list[Tensor]]:
             return together([through(units, x, index) for index, x in enumerate(xs)], link, stagger=stagger)
 
-        groups = recompute_groups(parts.config, layers) if torch.is_grad_enabled() else []
+        groups = recompute_groups(builder.config, layers) if torch.is_grad_enabled() else []
         if not groups:
             return (yield from plain(range(len(names)), xs))
         xs = yield from plain(range(groups[0].start), xs)
@@ -201,5 +201,5 @@ def described_alone(config: Config, recipe: Recipe) -> ModelSpec:
         **dict.fromkeys((*fit.AXES, fit.ETP), 1), fsdp_size=None, nccl_communicator_config_path=None
     )
     with torch.device("meta") as meta:
-        parts = Parts(config, Mesh(config, meta, alone=True), stock_blocks=False)
-        return parts.spec.with_weights(GPT(parts, recipe).own_weights())
+        builder = ModelBuilder(config, Mesh(config, meta, alone=True), stock_blocks=False)
+        return builder.spec.with_weights(GPT(builder, recipe).own_weights())

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from domino import Step
 from domino.linear import Affine, Operand, linears
 from megatron.errors import UserError
+from megatron.model.builder import ModelBuilder, Norm
 from megatron.model.context import Context
-from megatron.model.parts import Norm, Parts
-from megatron.model.stream import Stream
+from megatron.model.residual_stream import ResidualStream
 from megatron.parallel.layers import Table
 
 TokenLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -30,15 +30,17 @@ def checked_losses(losses: object, labels: Tensor) -> Tensor:
 
 
 class Head(nn.Module):
-    def __init__(self, parts: Parts, tied: Table | None, loss: TokenLoss | None) -> None:
+    def __init__(self, builder: ModelBuilder, tied: Table | None, loss: TokenLoss | None) -> None:
         super().__init__()
-        self._parts, self._loss = parts, loss
-        if parts.mesh.tp.size > 1 and any(each.requires_grad for each in self.parameters()):
+        self._builder, self._loss = builder, loss
+        if builder.mesh.tp.size > 1 and any(each.requires_grad for each in self.parameters()):
             raise UserError("Recipe's loss has parameters, whose gradients each TP rank would add again. Freeze them.")
-        self.norm = Norm(parts, parts.spec.head.norm)
-        self.words = tied or Table(parts.mesh.position.place([parts.spec.head.words])[0], parts.mesh, parts.dtype)
+        self.norm = Norm(builder, builder.spec.head.norm)
+        self.words = tied or Table(
+            builder.mesh.position.place([builder.spec.head.words])[0], builder.mesh, builder.dtype
+        )
 
-    def forward(self, x: Tensor | Stream, context: Context) -> Step[Tensor]:
+    def forward(self, x: Tensor | ResidualStream, context: Context) -> Step[Tensor]:
         """The slice's loss, or in training with multi-token prediction, the normed stream, which that then scores."""
         batch, normed = context.shared.batch, (yield from context.stream(x).normed(self.norm))
         if "predictions" in context.shared.auxiliary:
@@ -49,7 +51,7 @@ class Head(nn.Module):
 
     def score(self, x: Operand, labels: Tensor, mask: Tensor, context: Context) -> Step[Tensor]:
         """The sum of this slice's masked losses, over this CP rank's tokens. Labels and mask are the micro-batch's."""
-        tp, labels = self._parts.mesh.tp, context.tokens_of(labels)
+        tp, labels = self._builder.mesh.tp, context.tokens_of(labels)
         own = self._summarise(self._scaled(x), labels, max(context.token_counts))
         del x
         normaliser, target = own.unbind(1)
@@ -65,22 +67,22 @@ class Head(nn.Module):
             losses = checked_losses(own_loss(losses, normaliser, labels), labels)
         return (losses * context.tokens_of(mask)).sum()
 
-    def logits(self, x: Tensor | Stream, context: Context) -> Step[Tensor]:
+    def logits(self, x: Tensor | ResidualStream, context: Context) -> Step[Tensor]:
         """This rank's columns of the logits."""
         return self._logits(self._scaled((yield from context.stream(x).normed(self.norm))))
 
     def _scaled(self, x: Operand) -> Operand:
         """The logits' multiplier is applied to the matmul's input, which is far smaller than its output."""
-        scale, before = self._parts.model.logits_multiplier, x.before
+        scale, before = self._builder.model.logits_multiplier, x.before
         return x if scale == 1 else x._replace(before=lambda rows: (before(rows) if before else rows) * scale)
 
     def _logits(self, x: Operand) -> Tensor:
-        return linears(x, [Affine(self.words.weight)], self._parts.mesh.link)[0]
+        return linears(x, [Affine(self.words.weight)], self._builder.mesh.link)[0]
 
     def _summarise(self, x: Operand, labels: Tensor, most_tokens: int) -> Tensor:
         """[tokens, 2]. Past the limit, tokens go in chunks whose logits are computed again in backward."""
-        parts, summarise = self._parts, self._parts.kernels.summarise
-        tokens = parts.spec.head.chunk_tokens(parts.config.compute.logits_chunk_size, parts.mesh.tp.size)
+        builder, summarise = self._builder, self._builder.kernels.summarise
+        tokens = builder.spec.head.chunk_tokens(builder.config.compute.logits_chunk_size, builder.mesh.tp.size)
         if most_tokens <= tokens:
             return summarise(self._logits(x), *self.words.locate(labels))
 

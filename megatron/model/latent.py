@@ -10,36 +10,36 @@ from domino.linear import Operand, linears
 from domino.slices import share
 from megatron.fused.reference import Heads
 from megatron.model.attention import Attending
+from megatron.model.builder import ModelBuilder, Norm
 from megatron.model.context import Context
 from megatron.model.kernel_check import ROWS, Inputs, Results
 from megatron.model.kernels import Kernels
-from megatron.model.parts import Norm, Parts
 from megatron.parallel.layers import Parameters
 from megatron.parallel.ulysses import Ulysses
 from megatron.spec.latent import LatentSpec
 
 
 class LatentAttention(Attending):
-    def __init__(self, parts: Parts, spec: LatentSpec, closing_chunks: int | None = None) -> None:
-        super().__init__(parts, spec, closing_chunks)
-        self._spec, mesh = spec, parts.mesh
-        self.down = Parameters(spec.down(), mesh, parts.dtype)
-        self.q_norm, self.kv_norm = (Norm(parts, norm) if norm else None for norm in spec.norms)
-        self.q, self.kv = (Parameters(each, mesh, parts.dtype) for each in (spec.queries(), spec.keys_values()))
+    def __init__(self, builder: ModelBuilder, spec: LatentSpec, closing_chunks: int | None = None) -> None:
+        super().__init__(builder, spec, closing_chunks)
+        self._spec, mesh = spec, builder.mesh
+        self.down = Parameters(spec.down(), mesh, builder.dtype)
+        self.q_norm, self.kv_norm = (Norm(builder, norm) if norm else None for norm in spec.norms)
+        self.q, self.kv = (Parameters(each, mesh, builder.dtype) for each in (spec.queries(), spec.keys_values()))
         self.norm_inputs = {name: (rank,) for name, rank in zip(("q_norm", "kv_norm"), spec.ranks) if rank}
         heads = share(spec.heads, mesh.tp.size, mesh.tp.rank)
         self._heads = len(heads)
         self._ulysses = Ulysses(mesh.cp, heads, None, spec.value_width, mesh.device) if mesh.cp.size > 1 else None
-        self.finish(parts, spec, self._ulysses.heads if self._ulysses else heads)
+        self.finish(builder, spec, self._ulysses.heads if self._ulysses else heads)
 
     def forward(self, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
-        parts, spec = self._parts, self._spec
+        builder, spec = self._builder, self._spec
         pieces = self._expand(x)
         del x
         if self._ulysses is None:
-            if parts.overlap.pauses_between_matmuls:
+            if builder.overlap.pauses_between_matmuls:
                 yield
             out = self._attend(pieces, context)
         else:
@@ -49,11 +49,11 @@ class LatentAttention(Attending):
             out = yield from self._ulysses.to_tokens(self._attend(pieces, context), context.token_counts)
         del pieces
         mixed = Operand(out, seed=context.adapter_seed)
-        return (yield from self.out(mixed, parts.kernels.matmuls, context.residual, self.chunks(context)))
+        return (yield from self.out(mixed, builder.kernels.matmuls, context.residual, self.chunks(context)))
 
     def _expand(self, x: Operand) -> tuple[Tensor, ...]:
         """[tokens, heads, width] each: queries, keys without RoPE beside values, and the part that keys share."""
-        spec, link, matmuls = self._spec, self._parts.mesh.link, self._parts.kernels.matmuls
+        spec, link, matmuls = self._spec, self._builder.mesh.link, self._builder.kernels.matmuls
 
         def up(latent: Tensor, norm: Norm | None, matrix: Parameters) -> Tensor:
             normed = Operand(latent if norm is None else norm(latent), seed=x.seed)
@@ -69,7 +69,7 @@ class LatentAttention(Attending):
     def _attend(self, pieces: tuple[Tensor, ...], context: Context) -> Tensor:
         q, kv, key = pieces
         layout = Heads(*context.slice.shape, q.shape[1], q.shape[1], self._spec.width, context.rope(self._rope), True)
-        q, k, v = self._parts.kernels.join_latent(q, kv, key, layout)
+        q, k, v = self._builder.kernels.join_latent(q, kv, key, layout)
         return self.mix(q, k, v, context)
 
     @classmethod

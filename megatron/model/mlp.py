@@ -7,8 +7,8 @@ from torch import Tensor
 
 from domino import Step
 from domino.linear import Matmuls, Operand, linears
+from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context
-from megatron.model.parts import Parts
 from megatron.model.sublayer import SublayerModule
 from megatron.model.xielu import Xielu
 from megatron.parallel.layers import Parameters, RowLinear
@@ -16,31 +16,31 @@ from megatron.spec.mlp import MlpSpec
 
 
 class MLP(SublayerModule):
-    def __init__(self, parts: Parts, spec: MlpSpec, closing_chunks: int | None = None) -> None:
-        super().__init__(parts, spec, closing_chunks)
+    def __init__(self, builder: ModelBuilder, spec: MlpSpec, closing_chunks: int | None = None) -> None:
+        super().__init__(builder, spec, closing_chunks)
         self._activation: Callable[..., Tensor]
         if spec.activation == "xielu":
-            self._activation = Xielu(spec.factors(), parts.mesh, parts.dtype)
+            self._activation = Xielu(spec.factors(), builder.mesh, builder.dtype)
         else:
-            self._activation = parts.kernels.activation(spec.activation)
+            self._activation = builder.kernels.activation(spec.activation)
         if spec.limit or spec.offset:
             self._activation = partial(self._activation, limit=spec.limit, offset=spec.offset)
-        self.up = Parameters(spec.up(), parts.mesh, parts.dtype)
-        self.down = RowLinear(spec.down(), parts.mesh, parts.dtype)
+        self.up = Parameters(spec.up(), builder.mesh, builder.dtype)
+        self.down = RowLinear(spec.down(), builder.mesh, builder.dtype)
 
     def forward(self, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
-        parts = self._parts
-        hidden = self.widen(x, parts.kernels.matmuls)
+        builder = self._builder
+        hidden = self.widen(x, builder.kernels.matmuls)
         del x
-        if parts.overlap.pauses_between_matmuls:
+        if builder.overlap.pauses_between_matmuls:
             yield
-        return (yield from self.down(hidden, parts.kernels.matmuls, context.residual, self.chunks(context)))
+        return (yield from self.down(hidden, builder.kernels.matmuls, context.residual, self.chunks(context)))
 
     def widen(self, x: Operand, matmuls: Matmuls) -> Operand:
-        parts = self._parts
-        (hidden,) = linears(x, [self.up.affine], parts.mesh.link, matmuls)
-        if parts.selective:
+        builder = self._builder
+        (hidden,) = linears(x, [self.up.affine], builder.mesh.link, matmuls)
+        if builder.selective:
             return Operand(hidden, self._activation, seed=x.seed)
         return Operand(self._activation(hidden), seed=x.seed)

@@ -17,10 +17,10 @@ from domino.scheduler import together
 from domino.slices import share
 from megatron.batch import Batch
 from megatron.model.balance import Attach
+from megatron.model.builder import ModelBuilder, Norm
 from megatron.model.context import Context
 from megatron.model.embedding import Embedding
 from megatron.model.head import Head
-from megatron.model.parts import Norm, Parts
 from megatron.model.recipe import run_own
 from megatron.parallel.layers import RowLinear
 from megatron.spec.model import PredictionSpec
@@ -28,32 +28,38 @@ from megatron.spec.sublayers import AffineSpec
 
 
 class Prediction(nn.Module):
-    def __init__(self, parts: Parts, spec: PredictionSpec, embedding: Embedding, block: nn.Module, head: Head) -> None:
+    def __init__(
+        self, builder: ModelBuilder, spec: PredictionSpec, embedding: Embedding, block: nn.Module, head: Head
+    ) -> None:
         super().__init__()
-        self._parts, self._name, self._depth = parts, spec.layer.name, spec.layer.depth - parts.model.num_layers + 1
+        self._builder, self._name, self._depth = (
+            builder,
+            spec.layer.name,
+            spec.layer.depth - builder.model.num_layers + 1,
+        )
         self.embedding = embedding
-        self.embedding_norm, self.hidden_norm = Norm(parts, spec.norms[0]), Norm(parts, spec.norms[1])
-        self.join = RowLinear(AffineSpec((spec.join,)), parts.mesh, parts.dtype)
-        self.block, self.final_norm = block, Norm(parts, spec.norms[2])
+        self.embedding_norm, self.hidden_norm = Norm(builder, spec.norms[0]), Norm(builder, spec.norms[1])
+        self.join = RowLinear(AffineSpec((spec.join,)), builder.mesh, builder.dtype)
+        self.block, self.final_norm = block, Norm(builder, spec.norms[2])
         self.words, self._score = head.words, head.score  # as a submodule, the table is gathered for this unit
-        self._columns = share(spec.join.shape[1], parts.mesh.tp.size, parts.mesh.tp.rank)
+        self._columns = share(spec.join.shape[1], builder.mesh.tp.size, builder.mesh.tp.rank)
 
     def forward(self, hidden: Tensor, context: Context) -> Step[Tensor]:
         """Takes the normed output of the depth before, whole. Returns its own; the last returns the loss."""
         losses: Losses | None = context.shared.auxiliary.get("predictions")
         if losses is None:  # outside training the head has made the loss, and this only passes it on
             return hidden
-        parts, depth, own = self._parts, self._depth, self._columns
+        builder, depth, own = self._builder, self._depth, self._columns
         tokens = context.tokens_of(losses.shifted(context.shared.batch.tokens, depth))
         lookup = self.embedding(tokens, context, f"{self._name}.embedding")
         x, _ = yield from together([lookup, self._count(hidden, depth - 1, losses, context)])
         x = (yield from context.stream(x).normed(self.embedding_norm)).value()
         x = torch.cat([x, self.hidden_norm(hidden)], 1)[:, own.start : own.stop].contiguous()
-        x = yield from self.join(Operand(x), parts.kernels.matmuls, context.residual, 1)
-        x = x.to(parts.stream_dtype)
-        x = yield from (self.block(x, context) if parts.stock_blocks else run_own(self.block, self._name, x, context))
+        x = yield from self.join(Operand(x), builder.kernels.matmuls, context.residual, 1)
+        x = x.to(builder.stream_dtype)
+        x = yield from (self.block(x, context) if builder.stock_blocks else run_own(self.block, self._name, x, context))
         x = (yield from context.stream(x).normed(self.final_norm)).value()
-        return (yield from self._count(x, depth, losses, context)) if depth == parts.model.mtp_num_layers else x
+        return (yield from self._count(x, depth, losses, context)) if depth == builder.model.mtp_num_layers else x
 
     def _count(self, hidden: Tensor, depth: int, losses: "Losses", context: Context) -> Step[Tensor]:
         batch = context.shared.batch
@@ -65,11 +71,11 @@ class Prediction(nn.Module):
 class Predictions:
     """The auxiliary losses. Their totals are each depth's summed loss, and the number of tokens in that sum."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts, self.size = parts, 2 * (parts.model.mtp_num_layers or 0)
+    def __init__(self, builder: ModelBuilder) -> None:
+        self._builder, self.size = builder, 2 * (builder.model.mtp_num_layers or 0)
 
     def open(self, layers: range, batch: Batch, scale: Tensor) -> "Losses | None":
-        return Losses(self._parts, batch, scale) if self._parts.model.num_layers in layers else None
+        return Losses(self._builder, batch, scale) if self._builder.model.num_layers in layers else None
 
     def after_update(self, totals: Tensor, skip: Tensor) -> None:
         pass
@@ -82,12 +88,12 @@ class Predictions:
 class Losses:
     """The losses of one micro-batch's depths."""
 
-    def __init__(self, parts: Parts, batch: Batch, scale: Tensor) -> None:
-        depths, mask = parts.model.mtp_num_layers or 0, batch.loss_mask
-        self._examples, self._counts_tokens = batch.examples(), parts.mesh.cp.rank == 0
+    def __init__(self, builder: ModelBuilder, batch: Batch, scale: Tensor) -> None:
+        depths, mask = builder.model.mtp_num_layers or 0, batch.loss_mask
+        self._examples, self._counts_tokens = batch.examples(), builder.mesh.cp.rank == 0
         self._tokens = [self.shifted(mask, depth).sum(dtype=scale.dtype) for depth in range(1, depths + 1)]
-        self._weight = scale * (parts.model.mtp_loss_scaling_factor / depths)
-        if parts.config.optimizer.calculate_per_token_loss:  # a micro-batch then counts by its unmasked tokens
+        self._weight = scale * (builder.model.mtp_loss_scaling_factor / depths)
+        if builder.config.optimizer.calculate_per_token_loss:  # a micro-batch then counts by its unmasked tokens
             self._weight = self._weight * mask.sum() / mask.numel()
         self._terms: list[tuple[int, Tensor]] = []
         self._carriers: dict[int, Tensor] = {}  # by slice

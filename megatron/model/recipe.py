@@ -11,9 +11,9 @@ from domino import Step
 from domino.modes import Modes
 from megatron.errors import UserError, summary
 from megatron.model.block import Block
+from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context
 from megatron.model.head import TokenLoss
-from megatron.model.parts import Parts
 
 _YIELD = "Call each sublayer, and Block's own forward, with `yield from`, as in `y = yield from self.mlp(x, context)`."
 _ARGUMENTS = (
@@ -27,16 +27,16 @@ _SLIPS = {"generator": _YIELD, "positional argument": _ARGUMENTS, "Operand": _AR
 class Recipe:
     """Your own parts of the model, as docs/api.md describes them.
 
-    `block(parts, layer)` returns a module with a `forward(x, context)`, like `Block`.
+    `block(builder, layer)` returns a module with a `forward(x, context)`, like `Block`.
     `loss` replaces each token's cross-entropy.
     """
 
-    block: Callable[[Parts, int], nn.Module] = Block
+    block: Callable[[ModelBuilder, int], nn.Module] = Block
     loss: TokenLoss | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.block, nn.Module) or not callable(self.block):
-            raise UserError("Recipe's block must be a class or function that builds one layer from (parts, layer).")
+            raise UserError("Recipe's block must be a class or function that builds one layer from (builder, layer).")
 
     @property
     def names(self) -> dict[str, str | None]:

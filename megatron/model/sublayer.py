@@ -10,10 +10,10 @@ from torch import nn
 from megatron.spec.sublayers import Sublayer
 
 if TYPE_CHECKING:  # these import this file
+    from megatron.model.builder import ModelBuilder
     from megatron.model.context import Context
     from megatron.model.kernel_check import Inputs, Results
     from megatron.model.kernels import Kernels
-    from megatron.model.parts import Parts
 
 
 class SublayerModule(nn.Module):
@@ -23,11 +23,11 @@ class SublayerModule(nn.Module):
     sampling, in which each new token is one more slice.
     """
 
-    def __init__(self, parts: Parts, spec: Sublayer, closing_chunks: int | None = None) -> None:
+    def __init__(self, builder: ModelBuilder, spec: Sublayer, closing_chunks: int | None = None) -> None:
         """`closing_chunks` is given to a layer's last sublayer (`Overlap.closing_chunks`)."""
         super().__init__()
-        self._parts, self._closing_chunks = parts, closing_chunks
-        self.every_token = not spec.folds(parts.mesh.layout)
+        self._builder, self._closing_chunks = builder, closing_chunks
+        self.every_token = not spec.folds(builder.mesh.layout)
         # The norms in it that a user's block may replace, and the shape of a token in each.
         self.norm_inputs: dict[str, tuple[int, ...]] = {}
 
@@ -35,7 +35,7 @@ class SublayerModule(nn.Module):
         """Returns the number of chunks in which this slice computes and sends the last matmul."""
         if self._closing_chunks and context.slice.closes:
             return self._closing_chunks
-        return usual or self._parts.overlap.chunks
+        return usual or self._builder.overlap.chunks
 
     @classmethod
     def try_kernels(cls, spec: Any, kernels: Kernels, inputs: Inputs) -> Results:

@@ -17,10 +17,10 @@ from megatron.planner.muon import muon_buffers
 from megatron.planner.open_passes import most_open, widest_input
 from megatron.planner.rank import RankPlan
 from megatron.planner.state import BucketPlan, State
-from megatron.spec.load import Load
 from megatron.spec.model import LayerSpec, Unit
 from megatron.spec.program import Schedule
 from megatron.spec.schedule import one_forward_one_backward
+from megatron.spec.workload import Workload
 
 
 class Memory(NamedTuple):
@@ -49,7 +49,7 @@ def schedule_of(config: Config, layout: Layout, gpu: bool = True) -> Schedule:
     ranks = RankPlan.all_of(config, layout, gpu=gpu)[: layout.pp]
 
     def peak(rank: RankPlan, units: int) -> float:
-        return _memory(rank, rank.load, plain._replace(postponed=(units,) * layout.pp)).peak
+        return _memory(rank, rank.workload, plain._replace(postponed=(units,) * layout.pp)).peak
 
     limit = max(peak(rank, 0) for rank in ranks)
     fitting = [bisect_right(range(1, len(rank.order) + 1), limit, key=partial(peak, rank)) for rank in ranks[1:]]
@@ -57,49 +57,51 @@ def schedule_of(config: Config, layout: Layout, gpu: bool = True) -> Schedule:
 
 
 def memory(rank: RankPlan, *, gpu: bool = True) -> Memory:
-    load = rank.load if rank.load.gpu == gpu else replace(rank.load, gpu=gpu)
-    return _memory(rank, load, schedule_of(rank.config, rank.layout, gpu))
+    workload = rank.workload if rank.workload.gpu == gpu else replace(rank.workload, gpu=gpu)
+    return _memory(rank, workload, schedule_of(rank.config, rank.layout, gpu))
 
 
-def _memory(rank: RankPlan, load: Load, schedule: Schedule) -> Memory:
-    activations, buffers = max(_moments(rank, load, schedule), key=sum)
+def _memory(rank: RankPlan, workload: Workload, schedule: Schedule) -> Memory:
+    activations, buffers = max(_moments(rank, workload, schedule), key=sum)
     if rank.config.compute.fp8_format:  # each layer's weights in two orientations, unless ZeRO 3 frees them
         layers = [(count, rank.buckets_of(unit)) for unit, count in rank.units.items() if isinstance(unit, LayerSpec)]
         buffers += 2 * sum(count * each.whole for count, buckets in layers for each in buckets if each.stage < 3)
-    return Memory(rank.state, activations, buffers, beside_graphs(rank) if load.replayed else 0)
+    return Memory(rank.state, activations, buffers, beside_graphs(rank) if workload.replayed else 0)
 
 
 def beside_graphs(rank: RankPlan) -> float:
     """CUDA graphs keep a micro-batch's memory between steps, so whatever runs eagerly needs its own on top."""
-    config, load = rank.config, rank.load
-    gathers = sorted(bucket.whole * load.element for _, bucket in rank.buckets() if bucket.stage)
-    evaluation = max(unit.stored(load) for unit in rank.units) + sum(gathers[-2:]) if config.run.eval_iters else 0
+    config, workload = rank.config, rank.workload
+    gathers = sorted(bucket.whole * workload.element for _, bucket in rank.buckets() if bucket.stage)
+    evaluation = max(unit.stored(workload) for unit in rank.units) + sum(gathers[-2:]) if config.run.eval_iters else 0
     copies_gradients = config.logging.log_num_zeros_in_grad or config.logging.log_layer_grad_norms
-    gradients = sum(count * bucket.shard for count, bucket in rank.buckets() if not bucket.frozen) * load.wide_element
-    return max(evaluation, _Buffers(rank, load).update(), gradients if copies_gradients else 0)
+    gradients = (
+        sum(count * bucket.shard for count, bucket in rank.buckets() if not bucket.frozen) * workload.wide_element
+    )
+    return max(evaluation, _Buffers(rank, workload).update(), gradients if copies_gradients else 0)
 
 
-def _moments(rank: RankPlan, load: Load, schedule: Schedule) -> list[tuple[float, float]]:
+def _moments(rank: RankPlan, workload: Workload, schedule: Schedule) -> list[tuple[float, float]]:
     """Returns the bytes of activations and of buffers at the moments that can be the fullest."""
-    layers, sizes = rank.spec.kinds, {unit: unit.stored(load) for unit in rank.units}
+    layers, sizes = rank.spec.kinds, {unit: unit.stored(workload) for unit in rank.units}
     reruns = [sum(sizes[layers[layer]] for layer in group) for group in rank.recomputed]
-    held = most_open(rank, load, schedule)
+    held = most_open(rank, workload, schedule)
     pairs = schedule.pairs_on(rank.pp_rank) and rank.microbatches > 1
     waiting = held.waiting
     if rank.layout.pp > 1:  # streams on their way to and from other stages
-        waiting += (6 if pairs else 2) * load.stream
+        waiting += (6 if pairs else 2) * workload.stream
 
-    order, buffers = rank.order[::-1], _Buffers(rank, load, pairs)
+    order, buffers = rank.order[::-1], _Buffers(rank, workload, pairs)
     late = schedule.postponed[rank.pp_rank] if schedule.postponed else 0
-    longer = max((widest_input(unit, load) for unit in set(rank.order[:late])), default=0)
+    longer = max((widest_input(unit, workload) for unit in set(rank.order[:late])), default=0)
 
     def kept(at: int) -> float:
         """A postponed layer keeps its last matmul's input, which its backward would else free first."""
         return longer if at >= len(order) - late else 0
 
-    working = max(reruns, default=0) + max([0.0, *(u.working(load) for u in sizes if isinstance(u, LayerSpec))])
+    working = max(reruns, default=0) + max([0.0, *(u.working(workload) for u in sizes if isinstance(u, LayerSpec))])
     moments = [(waiting + held.start + working + kept(rank.last), buffers.inside(order, rank.last))]
-    if not load.replayed:  # else the update's buffers come on top, beside the graphs
+    if not workload.replayed:  # else the update's buffers come on top, beside the graphs
         moments.append((0, buffers.update()))
     if rank.last:
         moments.append((waiting + held.start + sizes[rank.head], buffers.inside(order, 0)))
@@ -117,15 +119,15 @@ def _moments(rank: RankPlan, load: Load, schedule: Schedule) -> list[tuple[float
 class _Buffers:
     """Bytes of ZeRO's whole weights and gradients while backward is at unit `at` of `order`."""
 
-    def __init__(self, rank: RankPlan, load: Load, pairs: bool = False) -> None:
-        self._rank, self._load, self._embedding = rank, load, rank.spec.embedding
+    def __init__(self, rank: RankPlan, workload: Workload, pairs: bool = False) -> None:
+        self._rank, self._workload, self._embedding = rank, workload, rank.spec.embedding
         self._buckets = {unit: rank.buckets_of(unit) for unit in rank.units}
         self._tied: list[Unit] = [self._embedding] if rank.shares_table else []
         # A pair's forward has two units' weights of its own, and its backward sends gradients a unit later.
         self._paired = 0
         if pairs:
             layers: list[list[Unit]] = [[unit] for unit in rank.units if isinstance(unit, LayerSpec)]
-            sizes = (2 * self._gathered(each) + self._gradients(each) * load.gradient_element for each in layers)
+            sizes = (2 * self._gathered(each) + self._gradients(each) * workload.gradient_element for each in layers)
             self._paired = max(sizes, default=0)
 
     def inside(self, order: list[Unit], at: int) -> float:
@@ -141,26 +143,33 @@ class _Buffers:
 
     def update(self) -> float:
         """TP ranks sum a copy of their partial gradients, and the optimizer widens bf16 ones a bucket at a time."""
-        load, widest = self._load, max((each.shard for each in self._trained(self._buckets)), default=0)
-        widened = widest * load.wide_element if load.gradient_element < load.wide_element else 0
+        workload, widest = self._workload, max((each.shard for each in self._trained(self._buckets)), default=0)
+        widened = widest * workload.wide_element if workload.gradient_element < workload.wide_element else 0
         return max(self._rank.partial_gradients, widened, muon_buffers(self._rank))
 
     def _open(self, units: list[Unit]) -> int:
         """A tied embedding's gradient is open from the head on."""
-        return self._gradients(units if self._embedding in units else units + self._tied) * self._load.gradient_element
+        return (
+            self._gradients(units if self._embedding in units else units + self._tied) * self._workload.gradient_element
+        )
 
     def _gathered(self, units: list[Unit]) -> int:
         read = [unit for unit in units if unit != self._embedding]
         if self._rank.head in units:
             read += self._tied
-        return sum(each.whole for unit in read for each in self._buckets[unit] if each.stage == 3) * self._load.element
+        return (
+            sum(each.whole for unit in read for each in self._buckets[unit] if each.stage == 3) * self._workload.element
+        )
 
     def _scattering(self, order: list[Unit], done: int) -> int:
         """What is sent, and what arrives: the sum, or over gloo every rank's term of it."""
         earlier = order if self._rank.microbatches > 1 and self._rank.layout.zero_stage >= 2 else []
         units = (earlier + order[:done])[-2:]  # the last micro-batch's are waited for only by this one's
-        buckets, load = [bucket for bucket in self._trained(units) if bucket.stage], self._load
-        return sum(each.whole + (each.shard if load.gpu else each.whole) for each in buckets) * load.gradient_element
+        buckets, workload = [bucket for bucket in self._trained(units) if bucket.stage], self._workload
+        return (
+            sum(each.whole + (each.shard if workload.gpu else each.whole) for each in buckets)
+            * workload.gradient_element
+        )
 
     def _gradients(self, units: list[Unit]) -> int:
         """Returns the elements of the whole gradients that exist only while these units are open."""

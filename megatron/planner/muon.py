@@ -20,7 +20,7 @@ class _Lane(NamedTuple):
 
 def muon_buffers(rank: RankPlan) -> float:
     """Bytes, while a round is at work, the next is gathered and the one before is on its way back."""
-    wide, narrow, most = rank.load.wide_element, _narrow_element(rank), 0.0
+    wide, narrow, most = rank.workload.wide_element, _narrow_element(rank), 0.0
     for team, replicas, held, largest in _lanes(rank):
         own = max(largest, round_elements(held * team, team, replicas))
         spread = min(held, own * replicas, max(own, ROUND_ELEMENTS))
@@ -35,7 +35,7 @@ def muon_buffers(rank: RankPlan) -> float:
 
 def muon_traffic(rank: RankPlan) -> float:
     """Bytes that a rank sends in a step: the gather and the return in its team, and the sum over its replicas."""
-    wide, narrow = rank.load.wide_element, _narrow_element(rank)
+    wide, narrow = rank.workload.wide_element, _narrow_element(rank)
     return sum(
         held * ((wide + narrow) * (1 - 1 / team) / replicas + 2 * narrow * (1 - 1 / replicas))
         for team, replicas, held, _ in _lanes(rank)
@@ -55,5 +55,5 @@ def _lanes(rank: RankPlan) -> list[_Lane]:
 
 
 def _narrow_element(rank: RankPlan) -> int:
-    rounds = rank.config.optimizer.muon_fp32_matmul_prec == "medium" and rank.load.wide_element == 4
-    return 2 if rounds else rank.load.wide_element
+    rounds = rank.config.optimizer.muon_fp32_matmul_prec == "medium" and rank.workload.wide_element == 4
+    return 2 if rounds else rank.workload.wide_element

@@ -10,20 +10,20 @@ from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import shape_of
 from megatron.planner.state import placed
 from megatron.spec.experts import MoeSpec
-from megatron.spec.load import Load
 from megatron.spec.model import HeadSpec, LayerSpec, PredictionSpec, Unit
 from megatron.spec.program import Pair, Schedule, order_of, representative, rounds_of
 from megatron.spec.schedule import recompute_groups
 from megatron.spec.weights import Rectangle
+from megatron.spec.workload import Workload
 
 
-def stored_by_chunk(rank: RankPlan, load: Load) -> list[float]:
+def stored_by_chunk(rank: RankPlan, workload: Workload) -> list[float]:
     """Returns the bytes that a forward pass of each of the rank's stages leaves for its backward, but for the head."""
-    layers, sizes = rank.spec.kinds, {unit: unit.stored(load) for unit in rank.units}
+    layers, sizes = rank.spec.kinds, {unit: unit.stored(workload) for unit in rank.units}
     return [
         sum(sizes[unit] for unit in units if unit is not rank.head)
-        + sum(load.stream - sum(sizes[layers[i]] for i in group) for group in recompute_groups(rank.config, stage))
-        + (0 if rank.head in units else load.stream)  # its output
+        + sum(workload.stream - sum(sizes[layers[i]] for i in group) for group in recompute_groups(rank.config, stage))
+        + (0 if rank.head in units else workload.stream)  # its output
         for units, stage in zip(rank.chunks, rank.stages)
     ]
 
@@ -36,22 +36,22 @@ class Held(NamedTuple):
     end: float  # and when that ends: what its postponed weight gradients need
 
 
-def most_open(rank: RankPlan, load: Load, schedule: Schedule) -> Held:
-    stored, at = stored_by_chunk(rank, load), rank.pp_rank
+def most_open(rank: RankPlan, workload: Workload, schedule: Schedule) -> Held:
+    stored, at = stored_by_chunk(rank, workload), rank.pp_rank
     units = Counter(rank.order[: schedule.postponed[at]] if schedule.postponed else ())
-    postponed = sum(count * postponed_bytes(unit, load) for unit, count in units.items())
+    postponed = sum(count * postponed_bytes(unit, workload) for unit, count in units.items())
     shape = shape_of(schedule)
     count = representative(shape, rank.microbatches) if shape.ranks > 1 else min(rank.microbatches, 2)
     pairs = schedule.pairs_on(at) and count > 1
     # A pair's forward runs up to a unit ahead of what its backward has freed.
     ahead = max(stored) / max(len(rank.chunks[0]), 1) + max(stored) - min(stored) if pairs else 0
-    if shape.ranks > 1 and load.replayed:
+    if shape.ranks > 1 and workload.replayed:
         # A slot keeps its memory throughout. A round that opens and closes a micro-batch uses the graphs' shared pool.
         sizes = {("forward", chunk): size for chunk, size in enumerate(stored)} | {("backward", 0): postponed}
-        sizes["forward", len(stored) - 1] += rank.head.stored(load) if rank.last else 0
+        sizes["forward", len(stored) - 1] += rank.head.stored(workload) if rank.last else 0
         pools, closed = _pools(shape, at, count)
         # Postponed layers leave some of forward's tensors in place, and the gaps between them are too small to reuse.
-        reused = postponed + min(sum(count * unit.stored(load) for unit, count in units.items()), stored[0])
+        reused = postponed + min(sum(count * unit.stored(workload) for unit, count in units.items()), stored[0])
         kept = 0.0
         for kinds, times in pools.items():
             both = {("forward", 0), ("backward", 0)} <= kinds
@@ -102,38 +102,48 @@ def _pools(schedule: Schedule, rank: int, count: int) -> tuple[Counter[frozenset
     return Counter(map(frozenset, pools.values())), closed
 
 
-def postponed_bytes(unit: Unit, load: Load) -> float:
+def postponed_bytes(unit: Unit, workload: Workload) -> float:
     """Returns the bytes of the inputs and output gradients of a unit's linear layers."""
     if isinstance(unit, HeadSpec):
-        return 0 if unit.chunk(load) else (unit.norm.size + load.part(unit.words.shape[0])) * load.column
+        return 0 if unit.chunk(workload) else (unit.norm.size + workload.part(unit.words.shape[0])) * workload.column
     if not isinstance(unit, LayerSpec):
         return 0
-    gradient = load.column + (2 * load.tokens if load.config.compute.fp8_format else 0)  # and its two FP8 copies
-    total, stream = 0.0, load.config.model.hidden_size
+    gradient = workload.column + (
+        2 * workload.tokens if workload.config.compute.fp8_format else 0
+    )  # and its two FP8 copies
+    total, stream = 0.0, workload.config.model.hidden_size
     if isinstance(unit, PredictionSpec):
-        total = postponed_bytes(unit.head, load) + load.part(2 * stream) * load.operand_column + stream * gradient
+        total = (
+            postponed_bytes(unit.head, workload)
+            + workload.part(2 * stream) * workload.operand_column
+            + stream * gradient
+        )
     for branch in unit.branches:
         moe, routed = branch.sublayer, 1.0
         if isinstance(moe, MoeSpec):
-            routed = 1 / load.layout.tp if load.layout.folded else 1
-            rows = moe.topk * routed * (load.layout.etp if load.layout.folded else 1)
-            hidden, width = moe.experts.hidden, len(share(moe.experts.width, load.layout.etp, 0))
+            routed = 1 / workload.layout.tp if workload.layout.folded else 1
+            rows = moe.topk * routed * (workload.layout.etp if workload.layout.folded else 1)
+            hidden, width = moe.experts.hidden, len(share(moe.experts.width, workload.layout.etp, 0))
             total += rows * (
-                (hidden + width) * load.operand_column + (hidden + (1 + moe.experts.gated) * width) * gradient
+                (hidden + width) * workload.operand_column + (hidden + (1 + moe.experts.gated) * width) * gradient
             )
-        matrices = [stack for stack in placed(branch, load.layout, load.tp_rank) if _is_linear(stack)]
+        matrices = [stack for stack in placed(branch, workload.layout, workload.tp_rank) if _is_linear(stack)]
         # Those that read the branch's own input share it. A matrix that is cut by columns never does.
         readers = [stack for stack in matrices if stack[0].columns is None and stack[0].width == stream]
         inputs = sum(stack[0].width for stack in matrices) - stream * max(len(readers) - 1, 0)
         outputs = sum(len(each.rows) for stack in matrices for each in stack)
-        total += routed * (inputs * load.operand_column + outputs * gradient)
+        total += routed * (inputs * workload.operand_column + outputs * gradient)
     return total
 
 
-def widest_input(unit: Unit, load: Load) -> float:
+def widest_input(unit: Unit, workload: Workload) -> float:
     """Returns the bytes of the largest input of a layer's dense matmuls, in one slice."""
-    stacks = placed(unit, load.layout, load.tp_rank)
-    return max((stack[0].width for stack in stacks if _is_linear(stack)), default=0) * load.operand_column / load.slices
+    stacks = placed(unit, workload.layout, workload.tp_rank)
+    return (
+        max((stack[0].width for stack in stacks if _is_linear(stack)), default=0)
+        * workload.operand_column
+        / workload.slices
+    )
 
 
 def _is_linear(stack: tuple[Rectangle, ...]) -> bool:

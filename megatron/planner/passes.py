@@ -14,8 +14,8 @@ from typing import NamedTuple
 from megatron.planner.cluster import Cluster, Transfer
 from megatron.planner.traffic import activation_bytes, axes_of
 from megatron.planner.work import CODEC, Work, work_of
-from megatron.spec.load import Load
 from megatron.spec.model import Branch, LayerSpec, PredictionSpec, Unit
+from megatron.spec.workload import Workload
 
 MATMULS, ATTENTION, MEMORY, HOST = "matmuls", "attention", "memory-bound work", "the host"
 FORWARD = {MATMULS: 1 / 3, ATTENTION: 2 / 7, MEMORY: 0.4, HOST: 0.45}  # its share of each
@@ -69,8 +69,8 @@ class _Exchange(NamedTuple):
 class UnitTimes:
     """The passes of a job's units, each worked out once. A pass that is not `sliced` runs whole."""
 
-    def __init__(self, load: Load, cluster: Cluster) -> None:
-        self._cluster, self._sliced, self._whole = cluster, load, replace(load, slices=1)
+    def __init__(self, workload: Workload, cluster: Cluster) -> None:
+        self._cluster, self._sliced, self._whole = cluster, workload, replace(workload, slices=1)
         self._passes, self.backward, self.weights = cache(self._work_out), cache(self._backward), cache(self._weights)
 
     def forward(self, unit: Unit, sliced: bool) -> Pass:
@@ -103,17 +103,17 @@ def in_a_pair(forward: Pass, backward: Pass) -> Pass:
     return both
 
 
-def passes_of(unit: Unit, load: Load, cluster: Cluster, postponed: bool = False) -> Passes:
+def passes_of(unit: Unit, workload: Workload, cluster: Cluster, postponed: bool = False) -> Passes:
     """A `postponed` backward leaves out the weight gradients, which then hide none of its collectives."""
     found = Passes(Pass(), Pass())
     branches = unit.branches if isinstance(unit, LayerSpec) else []
-    rest = [unit.sent(load, backward) for backward in (False, True)] if _has_rest(unit) else []
+    rest = [unit.sent(workload, backward) for backward in (False, True)] if _has_rest(unit) else []
     for branch in branches:
-        sent = [branch.sent(load, backward) for backward in (False, True)]
+        sent = [branch.sent(workload, backward) for backward in (False, True)]
         rest = [whole - own for whole, own in zip(rest, sent)]
-        _add(found, branch, sent, load, cluster, postponed)
+        _add(found, branch, sent, workload, cluster, postponed)
     if rest:
-        _add(found, unit, rest, load, cluster, postponed)
+        _add(found, unit, rest, workload, cluster, postponed)
     return found
 
 
@@ -123,7 +123,7 @@ def _has_rest(unit: Unit) -> bool:
 
 def device_seconds(work: Work, cluster: Cluster) -> dict[str, float]:
     """Returns the time of both passes, by part. On a GPU the host's part is only what the device waits for."""
-    element, memory, operator = work.load.element, cluster.memory_bandwidth * 1e9, cluster.operator_us / 1e6
+    element, memory, operator = work.workload.element, cluster.memory_bandwidth * 1e9, cluster.operator_us / 1e6
     slowdown = (FULL_PRECISION if element > 2 else 1) if cluster.on_gpu else max(element / 4, 1)
     return {
         MATMULS: work.matmuls * slowdown / cluster.matmul_tflops / 1e12 + work.weights / memory,
@@ -134,16 +134,16 @@ def device_seconds(work: Work, cluster: Cluster) -> dict[str, float]:
 
 
 def _add(
-    passes: Passes, part: Branch | Unit, sent: list[Counter[str]], load: Load, cluster: Cluster, postponed: bool
+    passes: Passes, part: Branch | Unit, sent: list[Counter[str]], workload: Workload, cluster: Cluster, postponed: bool
 ) -> None:
-    work = work_of(part, load)
+    work = work_of(part, workload)
     exchanges = [[*_exchanges(numbers, work, cluster)] for numbers in sent]
     backend = sum(each.launches for both in exchanges for each in both) * cluster.collective_us / 1e6
     seconds = device_seconds(work, cluster)
     if not cluster.on_gpu:
         seconds[HOST] += backend
     host = work.operators * cluster.operator_us / 1e6 + backend if cluster.on_gpu else 0.0
-    frozen = bool(load.config.lora.lora_rank)  # then there are no weight gradients to speak of
+    frozen = bool(workload.config.lora.lora_rank)  # then there are no weight gradients to speak of
     forward = FORWARD | {MATMULS: 1 / 2} if frozen else FORWARD
     for one, own, backward in zip(passes, exchanges, (False, True)):
         shares = {name: 1 - share if backward else share for name, share in forward.items()}
@@ -151,22 +151,26 @@ def _add(
         deferred = parts[MATMULS] / 2 if backward and not frozen else 0  # the weight gradients
         if postponed:
             parts[MATMULS], deferred = parts[MATMULS] - deferred, 0
-        one.add(_overlapped(parts, own, load.slices, deferred))
+        one.add(_overlapped(parts, own, workload.slices, deferred))
         one.host += host * shares[HOST]
 
 
 def _exchanges(numbers: Counter[str], work: Work, cluster: Cluster) -> Iterator[_Exchange]:
     """Yields the collectives. It also adds what launching them, and any codec, costs to `work`."""
-    load = work.load
-    for axis, size in activation_bytes(load, numbers).items():
+    workload = work.workload
+    for axis, size in activation_bytes(workload, numbers).items():
         if size:
-            summed = axis == "TP" and load.sharding == "none"
-            count = max(numbers[axis] / load.config.model.hidden_size / (1 + summed), 1) if axis == "TP" else 2
-            launches = count * load.slices
+            summed = axis == "TP" and workload.sharding == "none"
+            count = max(numbers[axis] / workload.config.model.hidden_size / (1 + summed), 1) if axis == "TP" else 2
+            launches = count * workload.slices
             work.operators += launches * (SUM_OPERATORS if summed else COLLECTIVE_OPERATORS)
-            if load.config.compute.compression.activations:  # a gather codes only a shard, and a scatter decodes one
-                work.run(CODEC, numbers[axis] * load.column / count * (0.7 if axis == "TP" else 1), times=count)
-            transfer = cluster.collective(load.layout, axes_of(load.layout)[axis], size, launches, ring=axis == "TP")
+            if (
+                workload.config.compute.compression.activations
+            ):  # a gather codes only a shard, and a scatter decodes one
+                work.run(CODEC, numbers[axis] * workload.column / count * (0.7 if axis == "TP" else 1), times=count)
+            transfer = cluster.collective(
+                workload.layout, axes_of(workload.layout)[axis], size, launches, ring=axis == "TP"
+            )
             yield _Exchange(axis, transfer, launches, 0 if summed else 1 / count)
 
 

@@ -10,15 +10,21 @@ from megatron.config import Config
 from megatron.config.layout import Layout, WeightClass, kv_heads_of
 from megatron.planner.moves import Sharing
 from megatron.planner.state import BucketPlan, State, buckets_of
-from megatron.spec.load import Load
 from megatron.spec.model import ModelSpec, PredictionSpec, Unit, spec_of
 from megatron.spec.schedule import Overlap, recompute_groups
+from megatron.spec.workload import Workload
 
 
 class RankPlan:
-    def __init__(self, spec: ModelSpec, load: Load, pp_rank: int, stages: list[range]) -> None:
+    def __init__(self, spec: ModelSpec, workload: Workload, pp_rank: int, stages: list[range]) -> None:
         """`stages` has the layers of each of its virtual stages."""
-        self.spec, self.load, self.config, self.layout, self.pp_rank = spec, load, load.config, load.layout, pp_rank
+        self.spec, self.workload, self.config, self.layout, self.pp_rank = (
+            spec,
+            workload,
+            workload.config,
+            workload.layout,
+            pp_rank,
+        )
         self.first, self.last = pp_rank == 0, pp_rank == self.layout.pp - 1
         self.stages, self.layers = stages, [layer for stage in stages for layer in stage]
         self.recomputed = [group for stage in stages for group in recompute_groups(self.config, stage)]
@@ -47,9 +53,15 @@ class RankPlan:
         """The ranks that can be the fullest: TP rank 0 has the most of everything, except maybe key-value heads."""
         heads, per_kv = config.model.num_attention_heads, config.model.num_attention_heads // config.model.kv_heads
         most_keys = max(range(layout.tp), key=lambda rank: len(kv_heads_of(share(heads, layout.tp, rank), per_kv)))
-        loads = [Load(config, layout, rank, Overlap(config, layout).split[1], gpu) for rank in sorted({0, most_keys})]
+        loads = [
+            Workload(config, layout, rank, Overlap(config, layout).split[1], gpu) for rank in sorted({0, most_keys})
+        ]
         spec, stages = spec or spec_of(config), layout.stage_layers()
-        return [cls(spec, load, at, stages[at :: layout.pp]) for load in loads for at in pp_ranks or range(layout.pp)]
+        return [
+            cls(spec, workload, at, stages[at :: layout.pp])
+            for workload in loads
+            for at in pp_ranks or range(layout.pp)
+        ]
 
     @property
     def shape(self) -> object:
@@ -74,7 +86,7 @@ class RankPlan:
         return self.config.run.full_batch(self.layout.dp) // (self.config.run.micro_batch_size * self.layout.dp)
 
     def buckets_of(self, unit: Unit, only: WeightClass | None = None) -> list[BucketPlan]:
-        return buckets_of(unit, self.layout, self.load.tp_rank, only)
+        return buckets_of(unit, self.layout, self.workload.tp_rank, only)
 
     def buckets(self, only: WeightClass | None = None) -> list[tuple[int, BucketPlan]]:
         """Each bucket of each kind of unit, and how many such units there are."""
@@ -83,8 +95,8 @@ class RankPlan:
     @property
     def partial_gradients(self) -> int:
         """Bytes that TP ranks sum once a step: of norms, routers, and a shared expert that folding leaves whole."""
-        return sum(count * bucket.repeated for count, bucket in self.buckets()) * self.load.gradient_element
+        return sum(count * bucket.repeated for count, bucket in self.buckets()) * self.workload.gradient_element
 
     @property
     def state(self) -> State:
-        return State.of(self.buckets(), self.load)
+        return State.of(self.buckets(), self.workload)

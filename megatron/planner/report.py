@@ -62,13 +62,14 @@ def _model(config: Config, spec: ModelSpec) -> Iterator[str]:
 
 def _mesh(rank: RankPlan) -> Iterator[str]:
     layout, model = rank.layout, rank.config.model
-    kept = rank.load.sharding != "none" and not rank.load.gathers_again
+    kept = rank.workload.sharding != "none" and not rank.workload.gathers_again
     ranks = "ranks" if layout.world_size > 1 else "rank"
     etp = f" x ETP {layout.etp}" if layout.folded else ""
     yield (
         f"{layout.world_size} {ranks} = TP {layout.tp} x CP {layout.cp} x DP {layout.dp} "
         f"x PP {layout.pp}; EP {layout.ep}{etp}; "
-        f"ZeRO {layout.zero_stage}; activation sharding {rank.load.sharding}{', gathers kept' if kept else ''}; "
+        f"ZeRO {layout.zero_stage}; "
+        f"activation sharding {rank.workload.sharding}{', gathers kept' if kept else ''}; "
         f"recompute {rank.config.parallel.recompute_granularity or 'none'}"
     )
     heads = [share(model.num_attention_heads, layout.tp, tp) for tp in range(layout.tp)]
@@ -178,7 +179,7 @@ def _weights(ranks: list[RankPlan]) -> Iterator[str]:
     layout = ranks[0].layout
     rows = [["class", "ZeRO shards", "state a GPU", "DP traffic"]]
     for kind in WEIGHT_CLASSES:
-        if held := max(sum(State.of(rank.buckets(kind), rank.load)) for rank in ranks):
+        if held := max(sum(State.of(rank.buckets(kind), rank.workload)) for rank in ranks):
             axes = [axis for axis in layout.shard_axes(kind) if layout.size((axis,)) > 1]
             shards = str(layout.size(tuple(axes))) + (f" ({' x '.join(axes).replace('dense_', '')})" if axes else "")
             rows.append([kind, shards, size_text(held), size_text(max(weight_traffic(rank, kind) for rank in ranks))])

@@ -23,10 +23,10 @@ from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import idle_share
 from megatron.planner.state import placed
 from megatron.planner.step import StepTime, time_of_ranks
-from megatron.spec.load import Load
 from megatron.spec.model import ModelSpec, spec_of
 from megatron.spec.program import Schedule
 from megatron.spec.schedule import Overlap
+from megatron.spec.workload import Workload
 
 USUAL_TOKENS, MOST_TOKENS = 2**13, 2**17  # of a rank's micro-batch
 MOST_CHUNKS = 10
@@ -57,7 +57,7 @@ class Candidate:
         """
         postponed = schedule_of(self.config, self.layout, self.cluster.on_gpu).postponed
         for rank in self.ranks:
-            key = rank.load.tp_rank, rank.shape, postponed[rank.pp_rank : rank.pp_rank + 1]
+            key = rank.workload.tp_rank, rank.shape, postponed[rank.pp_rank : rank.pp_rank + 1]
             if key not in self._peaks:
                 self._peaks[key] = memory(rank, gpu=self.cluster.on_gpu).peak
             yield self._peaks[key]
@@ -131,7 +131,7 @@ class _Layers(NamedTuple):
     """All of the model's, on one rank."""
 
     seconds: float  # of a micro-batch
-    load: Load
+    workload: Workload
     weights: Counter[WeightClass]
 
 
@@ -183,11 +183,11 @@ class Search:
         layout, rows = sized.layout, _micro_batches(sized, USUAL_TOKENS)[-1]
         if (key := (layout.tp, layout.cp, layout.etp, layout.ep, rows)) not in self._layers:
             self._layers[key] = self._of_layers(sized.changed(**_sharded(sized), **_sliced(sized, rows)))
-        (seconds, load, weights), samples = self._layers[key], sized.config.run.full_batch(layout.dp) // layout.dp
+        (seconds, workload, weights), samples = self._layers[key], sized.config.run.full_batch(layout.dp) // layout.dp
         count, room = samples / rows, self._room * layout.pp / max(weights.total(), 1)  # bytes for each weight
         # Whole gradients or whole weights that do not fit are sent in every micro-batch.
-        each = load.gradient_element * (count if load.element + load.gradient_element > room else 1)
-        each += load.element * (2 * count if load.element > room else 1)
+        each = workload.gradient_element * (count if workload.element + workload.gradient_element > room else 1)
+        each += workload.element * (2 * count if workload.element > room else 1)
         sending = 0.0
         for kind, held in weights.items():
             axes = layout.shard_axes(kind)
@@ -197,12 +197,12 @@ class Search:
 
     def _of_layers(self, candidate: Candidate) -> _Layers:
         config, layout, seconds, weights = candidate.config, candidate.layout, 0.0, Counter[WeightClass]()
-        load = Load(config, layout, 0, Overlap(config, layout).split[1], self._cluster.on_gpu)
+        workload = Workload(config, layout, 0, Overlap(config, layout).split[1], self._cluster.on_gpu)
         for layer, count in Counter((self._spec or spec_of(config)).kinds).items():
-            seconds += count * sum(sum(one.parts.values()) for one in passes_of(layer, load, self._cluster))
+            seconds += count * sum(sum(one.parts.values()) for one in passes_of(layer, workload, self._cluster))
             for part in chain.from_iterable(placed(layer, layout, 0)):
                 weights[part.zero_class] += count * len(part.rows) * part.width
-        return _Layers(seconds, load, weights)
+        return _Layers(seconds, workload, weights)
 
     def _fits(self, candidate: Candidate) -> bool:
         if any(peak > max(self._room, self.lowest) for peak in candidate.peaks()):
@@ -215,7 +215,7 @@ class Search:
         plain = sized.changed(**_sharded(sized), **_sliced(sized, 1))
         zero = _zero_stages(sized)
         if not self._fits(leanest := plain.changed(zero_stage=zero[-1], recompute_granularity="full")):
-            if leanest.ranks[0].load.replayed and self._fits(eager := leanest.changed(cuda_graphs="off")):
+            if leanest.ranks[0].workload.replayed and self._fits(eager := leanest.changed(cuda_graphs="off")):
                 yield eager
             return
         chunks = max(count for count in _chunks(sized) if count <= 5)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from megatron.config.layout import Axes, Layout, WeightClass
 from megatron.spec import muon
 from megatron.spec.buckets import lay_out, stage_of
-from megatron.spec.load import Load
 from megatron.spec.model import Branch, Unit
 from megatron.spec.weights import Position, Rectangle, Stack
+from megatron.spec.workload import Workload
 
 
 class BucketPlan(NamedTuple):
@@ -34,7 +34,7 @@ class State(NamedTuple):
     moments: int
 
     @classmethod
-    def of(cls, buckets: Iterable[tuple[int, BucketPlan]], load: Load) -> "State":
+    def of(cls, buckets: Iterable[tuple[int, BucketPlan]], workload: Workload) -> "State":
         """Each bucket comes with how many there are of it."""
         whole = master = gradients = shard = matrices = 0
         for count, bucket in buckets:
@@ -43,14 +43,16 @@ class State(NamedTuple):
                 continue
             if bucket.stage < 3:
                 whole += count * bucket.whole
-            if bucket.stage > 0 or load.wide_element > load.element:
+            if bucket.stage > 0 or workload.wide_element > workload.element:
                 master += count * bucket.shard
             gradients += count * (max(bucket.whole, bucket.shard) if bucket.stage == 1 else bucket.shard)
             shard += count * bucket.shard
             matrices += count * bucket.matrices
-        moments = len(load.config.moments(True)) * matrices + len(load.config.moments(False)) * (shard - matrices)
-        gradients *= load.gradient_element if load.config.run.runs_backward else 0
-        return cls(whole * load.element, master * load.wide_element, gradients, moments * load.wide_element)
+        moments = len(workload.config.moments(True)) * matrices + len(workload.config.moments(False)) * (
+            shard - matrices
+        )
+        gradients *= workload.gradient_element if workload.config.run.runs_backward else 0
+        return cls(whole * workload.element, master * workload.wide_element, gradients, moments * workload.wide_element)
 
 
 @lru_cache(maxsize=4096)

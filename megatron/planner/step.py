@@ -45,7 +45,7 @@ def step_time(config: Config, cluster: Cluster, spec: ModelSpec | None = None) -
 def time_of_ranks(ranks: Sequence[RankPlan], cluster: Cluster) -> StepTime:
     config, layout = ranks[0].config, ranks[0].layout
     schedule, count = schedule_of(config, layout, cluster.on_gpu), ranks[0].microbatches
-    times, alike = UnitTimes(ranks[0].load, cluster), dict[object, _Rank]()
+    times, alike = UnitTimes(ranks[0].workload, cluster), dict[object, _Rank]()
     timers = []
     for rank in ranks[: layout.pp]:
         key = rank.shape, schedule.postponed[rank.pp_rank : rank.pp_rank + 1]
@@ -58,7 +58,7 @@ def time_of_ranks(ranks: Sequence[RankPlan], cluster: Cluster) -> StepTime:
         for kind, rounds in kinds_of(shape_of(schedule), timer.rank.pp_rank, count).items():
             for name, seconds in timer.of_round(kind)[0].items():
                 parts[name] += seconds * rounds * many / layout.pp
-    hop = cluster.send(layout, boundary_bytes(ranks[0].load)) if layout.pp > 1 else 0
+    hop = cluster.send(layout, boundary_bytes(ranks[0].workload)) if layout.pp > 1 else 0
     sorts = [timer.rank.pp_rank for timer in alike.values()]
     step = step_seconds(schedule, count, lambda at, kind: timers[at].of_round(kind)[1], hop, sorts)
     parts[IDLE] = max(step.seconds - sum(parts.values()), 0) if layout.pp > 1 else 0
@@ -111,7 +111,7 @@ class _Rank:
                 total.add(each, times)
             if total.edge:
                 total.parts[max(AXES, key=total.parts.__getitem__)] += self._edges(tasks[0], by_unit[0])
-        if self.rank.load.replayed:
+        if self.rank.workload.replayed:
             total.host = 0
         return total, by_unit
 
@@ -140,11 +140,11 @@ class _Rank:
 
     def _boundaries(self, taken: int, left: int, items: int) -> Pass:
         """Returns the cost of a round's tensors from and to other stages, and of launching its replay."""
-        load, cluster = self.rank.load, self._cluster
+        workload, cluster = self.rank.workload, self._cluster
         around, operators = Pass(), BOUNDARY_OPERATORS * (taken + left)
-        around.parts["PP"] = left * boundary_bytes(load) / cluster.copy_bandwidth / 1e9
-        if load.replayed:  # a graph's tensor is copied once on its way in, and twice on its way out
-            around.parts["PP"] += 2 * (taken + 2 * left) * load.stream / cluster.memory_bandwidth / 1e9
+        around.parts["PP"] = left * boundary_bytes(workload) / cluster.copy_bandwidth / 1e9
+        if workload.replayed:  # a graph's tensor is copied once on its way in, and twice on its way out
+            around.parts["PP"] += 2 * (taken + 2 * left) * workload.stream / cluster.memory_bandwidth / 1e9
             operators += REPLAY_OPERATORS * items
         if cluster.on_gpu:
             around.host = (operators * cluster.operator_us + (taken + left) * cluster.collective_us) / 1e6

@@ -14,30 +14,30 @@ from megatron.planner.muon import muon_traffic
 from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import kinds_of, on_rank, shape_of, streams_of
 from megatron.planner.state import BucketPlan
-from megatron.spec.load import Load
 from megatron.spec.program import Round
+from megatron.spec.workload import Workload
 
 
 def traffic(rank: RankPlan) -> dict[str, float]:
-    load, layout = rank.load, rank.layout
+    workload, layout = rank.workload, rank.layout
     again: Counter[object] = Counter(rank.spec.kinds[layer] for group in rank.recomputed for layer in group)
     sent: Counter[str] = Counter()  # numbers for each token
     for unit, count in rank.units.items():
         for backward, times in ((False, count + again[unit]), (True, count)):
-            sent.update({axis: times * numbers for axis, numbers in unit.sent(load, backward).items()})
-    found = {axis: size * rank.microbatches for axis, size in activation_bytes(load, sent).items()}
+            sent.update({axis: times * numbers for axis, numbers in unit.sent(workload, backward).items()})
+    found = {axis: size * rank.microbatches for axis, size in activation_bytes(workload, sent).items()}
     found["TP"] += partial_sum_bytes(rank)
     stages = layout.pp * layout.chunks
     sends = sum(times * streams_of(each, stages)[1] for each, times in _rounds(rank))
     return found | {
         "DP": weight_traffic(rank) + muon_traffic(rank),
-        "PP": sends * boundary_bytes(load) + table_bytes(rank),
+        "PP": sends * boundary_bytes(workload) + table_bytes(rank),
     }
 
 
 def _rounds(rank: RankPlan) -> list[tuple[Round, int]]:
     """Returns a round of each kind that the rank's program has, and how many it has of that kind."""
-    schedule, count = schedule_of(rank.config, rank.layout, rank.load.gpu), rank.microbatches
+    schedule, count = schedule_of(rank.config, rank.layout, rank.workload.gpu), rank.microbatches
     kinds = kinds_of(shape_of(schedule), rank.pp_rank, count)
     return [(on_rank(kind, schedule, rank.pp_rank, count > 1), times) for kind, times in kinds.items()]
 
@@ -47,20 +47,20 @@ def axes_of(layout: Layout) -> dict[str, Axes]:
     return {"TP": ("tp",), "CP": ("cp",), "EP": layout.dispatch_axes}
 
 
-def activation_bytes(load: Load, sent: Counter[str]) -> dict[str, float]:
+def activation_bytes(workload: Workload, sent: Counter[str]) -> dict[str, float]:
     """Returns the bytes, by axis, of a micro-batch that exchanges these numbers for each token."""
-    layout, model, coded = load.layout, load.config.model, load.config.compute.compression.activations
-    rows = {"TP": _stream_row(load), "CP": model.head_width, "EP": model.hidden_size}
+    layout, model, coded = workload.layout, workload.config.model, workload.config.compute.compression.activations
+    rows = {"TP": _stream_row(workload), "CP": model.head_width, "EP": model.hidden_size}
     return {
-        axis: sent[axis] * load.tokens * _bytes(coded, rows[axis], load.element) * _leaving(layout.size(axes))
+        axis: sent[axis] * workload.tokens * _bytes(coded, rows[axis], workload.element) * _leaving(layout.size(axes))
         for axis, axes in axes_of(layout).items()
     }
 
 
-def boundary_bytes(load: Load) -> float:
+def boundary_bytes(workload: Workload) -> float:
     """Returns the bytes that a micro-batch sends from one stage to the next."""
-    coded = load.config.compute.compression.activations
-    return load.stream / load.stream_element * _bytes(coded, _stream_row(load), load.stream_element)
+    coded = workload.config.compute.compression.activations
+    return workload.stream / workload.stream_element * _bytes(coded, _stream_row(workload), workload.stream_element)
 
 
 def partial_sum_bytes(rank: RankPlan) -> float:
@@ -72,17 +72,17 @@ def table_bytes(rank: RankPlan) -> float:
     if not rank.config.model.embeds_at_both_ends or rank.first == rank.last:
         return 0
     (words, hidden), shards = rank.spec.embedding.words.shape, rank.layout.size(rank.layout.shard_axes("dense"))
-    return rank.load.part(words) * hidden * rank.load.gradient_element / shards
+    return rank.workload.part(words) * hidden * rank.workload.gradient_element / shards
 
 
-def _stream_row(load: Load) -> int:
-    hidden = load.config.model.hidden_size
-    return load.part(hidden) if load.sharding == "hidden" else hidden
+def _stream_row(workload: Workload) -> int:
+    hidden = workload.config.model.hidden_size
+    return workload.part(hidden) if workload.sharding == "hidden" else hidden
 
 
 def weight_traffic(rank: RankPlan, only: WeightClass | None = None) -> float:
     """Returns the bytes of weights and gradients that travel over the data-parallel ranks."""
-    schedule, counts = schedule_of(rank.config, rank.layout, rank.load.gpu), Counter[tuple[str, int]]()
+    schedule, counts = schedule_of(rank.config, rank.layout, rank.workload.gpu), Counter[tuple[str, int]]()
     for current, times in _rounds(rank):
         for item in moves_of(current, schedule, rank.sharing):
             for action, at, _ in item.moves:
@@ -99,12 +99,12 @@ def weight_traffic(rank: RankPlan, only: WeightClass | None = None) -> float:
 
 def bucket_bytes(rank: RankPlan, bucket: BucketPlan) -> tuple[float, float, float]:
     """Returns the bytes of a bucket's gather of weights, its scatter of gradients, and their sum over replicas."""
-    load, sent = rank.load, bucket.shard * (bucket.shards - 1)
+    workload, sent = rank.workload, bucket.shard * (bucket.shards - 1)
     if bucket.frozen:
-        return sent * load.element, 0, 0
-    element = _bytes(rank.config.compute.compression.gradients, BLOCK, load.gradient_element)
-    sums = load.gradient_element if bucket.stage and bucket.replicas > 2 else element  # else a third rounding
-    return sent * load.element, sent * element, bucket.shard * _leaving(bucket.replicas) * (element + sums)
+        return sent * workload.element, 0, 0
+    element = _bytes(rank.config.compute.compression.gradients, BLOCK, workload.gradient_element)
+    sums = workload.gradient_element if bucket.stage and bucket.replicas > 2 else element  # else a third rounding
+    return sent * workload.element, sent * element, bucket.shard * _leaving(bucket.replicas) * (element + sums)
 
 
 def _bytes(coded: bool, row: int, exact: int) -> float:

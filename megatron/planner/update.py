@@ -72,7 +72,7 @@ class WeightTraffic:
         self._messages, self._schedule = [by_unit[unit] for unit in rank.order], schedule
         self._sends = any(each.scatter.link or each.total.link for each in by_unit.values())
         # A graph waits for its sums. So in effect does an eager round, if the next one's gathers queue behind them.
-        self._finishes = rank.load.replayed or schedule.zero_stage == 3
+        self._finishes = rank.workload.replayed or schedule.zero_stage == 3
 
     def waits(
         self, current: Round, items: Sequence[tuple[Item, float, list[dict[int, Pass]]]], pace: float
@@ -121,13 +121,15 @@ def _messages(rank: RankPlan, unit: Unit, cluster: Cluster) -> _Messages:
 
 def _transfers(rank: RankPlan, bucket: BucketPlan, cluster: Cluster) -> list[Transfer]:
     """A bucket's gather, scatter and sum. Each also copies: into a flat buffer and out of one, or to 8 bits."""
-    load, (shards, replicas) = rank.load, bucket.axes
-    codec = ((load.fused and CODEC.fused_passes) or CODEC.passes) if rank.config.compute.compression.gradients else 0
-    passes = (3 if bucket.stage > 1 else 2) + (0 if load.gpu else 1) + codec  # over the whole gradients
+    workload, (shards, replicas) = rank.workload, bucket.axes
+    codec = (
+        ((workload.fused and CODEC.fused_passes) or CODEC.passes) if rank.config.compute.compression.gradients else 0
+    )
+    passes = (3 if bucket.stage > 1 else 2) + (0 if workload.gpu else 1) + codec  # over the whole gradients
     copies = (
-        2 * bucket.whole * load.element + bucket.shard * (load.wide_element + load.element),
-        (passes * bucket.whole + 3 * bucket.shard) * load.gradient_element,
-        codec * bucket.shard * load.gradient_element,
+        2 * bucket.whole * workload.element + bucket.shard * (workload.wide_element + workload.element),
+        (passes * bucket.whole + 3 * bucket.shard) * workload.gradient_element,
+        codec * bucket.shard * workload.gradient_element,
     )
     found = []
     for axes, sent, copied in zip((shards, shards, replicas), bucket_bytes(rank, bucket), copies):
@@ -140,12 +142,12 @@ def _transfers(rank: RankPlan, bucket: BucketPlan, cluster: Cluster) -> list[Tra
 
 def optimizer_seconds(rank: RankPlan, cluster: Cluster) -> float:
     """Clearing the gradients, their norm, and the update."""
-    load, state = rank.load, rank.state
+    workload, state = rank.workload, rank.state
     shard = sum(count * bucket.shard for count, bucket in rank.buckets() if not bucket.frozen)
-    narrow = load.element < load.wide_element
-    each = 2 * (load.wide_element + load.gradient_element) + (load.element if narrow else 0)
-    if not load.fused:  # the clip and the half-precision copy are passes of their own
-        each += 2 * load.gradient_element + (load.wide_element if narrow else 0)
+    narrow = workload.element < workload.wide_element
+    each = 2 * (workload.wide_element + workload.gradient_element) + (workload.element if narrow else 0)
+    if not workload.fused:  # the clip and the half-precision copy are passes of their own
+        each += 2 * workload.gradient_element + (workload.wide_element if narrow else 0)
     seconds = (state.gradients + 2 * state.moments + shard * each) / cluster.memory_bandwidth / 1e9
     if not cluster.on_gpu:
         seconds += BUCKET_OPERATORS * len(rank.order) * cluster.operator_us / 1e6

@@ -6,11 +6,11 @@ from typing import Any
 
 from domino.slices import share
 from megatron.config.layout import kv_heads_of
-from megatron.spec.load import Load
 from megatron.spec.rope import RopeSpec, rope_of
 from megatron.spec.sublayers import AffineSpec, NormSpec, Site, Sublayer
 from megatron.spec.weights import Cut, Stack, Weight
 from megatron.spec.work import ATTENTION, HEAD_NORM, MERGE, ROPE, SHUFFLE, Work
+from megatron.spec.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -63,21 +63,21 @@ class HeadsSpec(Sublayer):
         return 6 * (keys - keys**2 / (2 * length) if causal else keys) * (self.width + self.value_width)
 
     def add_work(self, work: Work) -> None:
-        load, cp, config = work.load, work.load.layout.cp, work.load.config
-        heads, head = -(-load.part(self.heads) // cp), cp * self.width * load.column  # of the fullest CP rank
-        work.attention = heads * cp * load.tokens * self.head_flops(config.model.seq_length, causal=True)
+        workload, cp, config = work.workload, work.workload.layout.cp, work.workload.config
+        heads, head = -(-workload.part(self.heads) // cp), cp * self.width * workload.column  # of the fullest CP rank
+        work.attention = heads * cp * workload.tokens * self.head_flops(config.model.seq_length, causal=True)
         work.run(ATTENTION, 0)
         if self.rope:
-            work.run(ROPE, self._queries_and_keys(load))
+            work.run(ROPE, self._queries_and_keys(workload))
         if cp > 1:
-            work.run(SHUFFLE, self._queries_and_keys(load), times=2)
-        if load.splits_sequence:
-            work.run(MERGE, heads * head, times=1 - 1 / load.slices)
+            work.run(SHUFFLE, self._queries_and_keys(workload), times=2)
+        if workload.splits_sequence:
+            work.run(MERGE, heads * head, times=1 - 1 / workload.slices)
 
-    def _queries_and_keys(self, load: Load) -> float:
+    def _queries_and_keys(self, workload: Workload) -> float:
         """Returns their bytes on the fullest CP rank, which has them for all tokens."""
-        heads = -(-load.part(self.heads) // load.layout.cp)
-        return (heads + -(-heads // self.per_kv)) * load.layout.cp * self.width * load.column
+        heads = -(-workload.part(self.heads) // workload.layout.cp)
+        return (heads + -(-heads // self.per_kv)) * workload.layout.cp * self.width * workload.column
 
 
 @dataclass(frozen=True)
@@ -113,33 +113,33 @@ class AttentionSpec(HeadsSpec):
     def inputs(self) -> list[AffineSpec]:
         return [*self.projections(), *(norm.parameters() for norm in self.norms or ())]
 
-    def stored(self, load: Load) -> float:
-        own = share(self.heads, load.layout.tp, load.tp_rank)
-        queries, keys = (count * load.layout.cp * self.width for count in self._attending(load)[0])
-        stored: float = (2 * queries + 2 * keys) * load.column
-        if load.layout.cp > 1 or load.config.compute.fp8_format:  # the output is stored a second time
-            stored += len(own) * self.width * load.operand_column
-        if self.norms_all_heads and load.layout.tp > 1:
-            stored += (2 * queries + 3 * keys) * load.column
+    def stored(self, workload: Workload) -> float:
+        own = share(self.heads, workload.layout.tp, workload.tp_rank)
+        queries, keys = (count * workload.layout.cp * self.width for count in self._attending(workload)[0])
+        stored: float = (2 * queries + 2 * keys) * workload.column
+        if workload.layout.cp > 1 or workload.config.compute.fp8_format:  # the output is stored a second time
+            stored += len(own) * self.width * workload.operand_column
+        if self.norms_all_heads and workload.layout.tp > 1:
+            stored += (2 * queries + 3 * keys) * workload.column
         elif self.norms:
-            stored += (queries + 2 * keys) * load.column + self.norms[0].stored(load, queries + keys)
+            stored += (queries + 2 * keys) * workload.column + self.norms[0].stored(workload, queries + keys)
         if self.gated:
-            stored += 2 * len(own) * self.width * load.column
+            stored += 2 * len(own) * self.width * workload.column
         if self.clip:
-            stored += (len(own) + 2 * len(kv_heads_of(own, self.per_kv))) * self.width * load.column
+            stored += (len(own) + 2 * len(kv_heads_of(own, self.per_kv))) * self.width * workload.column
         return stored
 
-    def sent(self, load: Load) -> Counter[str]:
-        return Counter(CP=sum(2 * queries + 2 * keys for queries, keys in self._attending(load)) * self.width)
+    def sent(self, workload: Workload) -> Counter[str]:
+        return Counter(CP=sum(2 * queries + 2 * keys for queries, keys in self._attending(workload)) * self.width)
 
     def add_work(self, work: Work) -> None:
         super().add_work(work)
-        if self.norms and (self.norms_all_heads or not work.load.fused):
-            work.run(HEAD_NORM, self._queries_and_keys(work.load))
+        if self.norms and (self.norms_all_heads or not work.workload.fused):
+            work.run(HEAD_NORM, self._queries_and_keys(work.workload))
 
-    def _attending(self, load: Load) -> list[tuple[int, int]]:
+    def _attending(self, workload: Workload) -> list[tuple[int, int]]:
         """The numbers of query and key-value heads that each CP rank attends with."""
-        own, cp = share(self.heads, load.layout.tp, load.tp_rank), load.layout.cp
+        own, cp = share(self.heads, workload.layout.tp, workload.tp_rank), workload.layout.cp
         parts = [share(len(own), cp, rank) for rank in range(cp)]
         return [(len(part), len(kv_heads_of(own[part.start : part.stop], self.per_kv))) for part in parts]
 

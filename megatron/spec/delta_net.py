@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from megatron.spec.load import Load
 from megatron.spec.recurrent import CHUNK, Channels, ScanSpec, has_library
 from megatron.spec.sublayers import Site
 from megatron.spec.weights import Cut, Stack
+from megatron.spec.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class DeltaNetSpec(ScanSpec):
         """A token decays, reads, writes and again reads each number of the state."""
         return super().flops(length, causal) + 6 * 4 * self.heads * self.key_width * self.width
 
-    def stored(self, load: Load) -> float:
+    def stored(self, workload: Workload) -> float:
         """The decays and rates are kept too, and by fla-core the inverse of each chunk's triangle."""
-        inverse = CHUNK * load.element if has_library(load) else 0
-        return super().stored(load) + self._head_tokens(load) * (5 * load.wide_element + inverse)
+        inverse = CHUNK * workload.element if has_library(workload) else 0
+        return super().stored(workload) + self._head_tokens(workload) * (5 * workload.wide_element + inverse)
 
 
 def describe(site: Site) -> DeltaNetSpec:

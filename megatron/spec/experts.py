@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from domino.slices import cut, share
-from megatron.spec.load import Load
 from megatron.spec.mlp import MlpSpec
 from megatron.spec.mlp import describe as describe_mlp
 from megatron.spec.sublayers import Site, Sublayer
 from megatron.spec.weights import Stack, Weight
 from megatron.spec.work import EXPERT_OPERATORS, ROUTER, SORTING, STALLED_OPERATORS, Work
+from megatron.spec.workload import Workload
 
 LEAST_MARGIN = 1 / 32  # of the experts' buffers inside CUDA graphs, over the largest count that has been seen
 
@@ -67,54 +67,60 @@ class MoeSpec(Sublayer):
             self.shared.flops(length, causal) if self.shared else 0
         )
 
-    def stored(self, load: Load) -> float:
+    def stored(self, workload: Workload) -> float:
         """A routed token is stored on its way into an expert. Its weight is applied inside, so no output is."""
-        routed, copies = _routing(load)
-        visit = self.experts.hidden * load.operand_column * routed * copies + self.experts.stored(load)
-        router = 3 * self.count * load.tokens * load.wide_element
-        gated = self.experts.hidden * load.column if self.gates_shared else 0
-        return self._rows(load) * visit + (router + gated) * routed + (self.shared.stored(load) if self.shared else 0)
-
-    def working(self, load: Load) -> float:
-        routed, copies = _routing(load)
-        return self._rows(load) * (
-            self.experts.working(load) + self.experts.hidden * load.column * (routed * copies - 1)
+        routed, copies = _routing(workload)
+        visit = self.experts.hidden * workload.operand_column * routed * copies + self.experts.stored(workload)
+        router = 3 * self.count * workload.tokens * workload.wide_element
+        gated = self.experts.hidden * workload.column if self.gates_shared else 0
+        return (
+            self._rows(workload) * visit
+            + (router + gated) * routed
+            + (self.shared.stored(workload) if self.shared else 0)
         )
 
-    def sent(self, load: Load) -> Counter[str]:
+    def working(self, workload: Workload) -> float:
+        routed, copies = _routing(workload)
+        return self._rows(workload) * (
+            self.experts.working(workload) + self.experts.hidden * workload.column * (routed * copies - 1)
+        )
+
+    def sent(self, workload: Workload) -> Counter[str]:
         """A token goes once to each rank that has any of its experts, which are taken to be chosen at random."""
-        ranks, (routed, copies) = load.layout.ep, _routing(load)
+        ranks, (routed, copies) = workload.layout.ep, _routing(workload)
         held = Counter(len(part) for part in cut(self.count, ranks))
         missed = sum(count * math.comb(self.count - own, self.topk) for own, count in held.items())
-        each = min(_padded(1 - missed / ranks / math.comb(self.count, self.topk), load), 1)
+        each = min(_padded(1 - missed / ranks / math.comb(self.count, self.topk), workload), 1)
         return Counter(EP=round(2 * each * ranks * routed * copies * self.experts.hidden))
 
-    def _rows(self, load: Load) -> float:
+    def _rows(self, workload: Workload) -> float:
         """Returns the rows of the experts' buffers for each token. Only the matmuls skip their padding."""
-        copies = _routing(load)[1]
-        return _padded(self.topk * copies, load) / copies
+        copies = _routing(workload)[1]
+        return _padded(self.topk * copies, workload) / copies
 
     def add_work(self, work: Work) -> None:
         """The experts are taken to be evenly loaded."""
-        load, layout, mlp = work.load, work.load.layout, self.experts
+        workload, layout, mlp = work.workload, work.workload.layout, self.experts
         tokens, senders, fp8 = (
-            self.tokens(load),
+            self.tokens(workload),
             layout.size(layout.dispatch_axes),
-            bool(load.config.compute.fp8_format),
+            bool(workload.config.compute.fp8_format),
         )
         held, width = len(share(self.count, layout.ep, 0)), len(share(mlp.width, layout.etp, 0))
         for rows, columns in (((1 + mlp.gated) * width, mlp.hidden), (mlp.hidden, width)):
             work.multiply(held * rows, columns, tokens * senders * self.topk / self.count, fp8=fp8, stacked=held)
-            if not load.fused:
+            if not workload.fused:
                 # A matmul then takes one expert at a time. A GPU has a grouped one for all but the weights' gradients.
-                work.operators += EXPERT_OPERATORS * (1 if load.gpu else 3) * held * load.slices
-        work.run(ROUTER, self.count * tokens * load.wide_element)
-        work.run(SORTING, tokens * senders / layout.ep * self._rows(load) * mlp.hidden * load.element, times=2)
+                work.operators += EXPERT_OPERATORS * (1 if workload.gpu else 3) * held * workload.slices
+        work.run(ROUTER, self.count * tokens * workload.wide_element)
+        work.run(SORTING, tokens * senders / layout.ep * self._rows(workload) * mlp.hidden * workload.element, times=2)
         if senders > 1:
-            work.run(SORTING, self.sent(load)["EP"] / 2 * load.column, times=2)
-        if not load.fused or (senders > 1 and load.slices == 1 and not load.replayed):  # a graph reads no counts
-            work.stalled = STALLED_OPERATORS * load.slices
-        mlp.add_work(work, self._rows(load))
+            work.run(SORTING, self.sent(workload)["EP"] / 2 * workload.column, times=2)
+        if not workload.fused or (
+            senders > 1 and workload.slices == 1 and not workload.replayed
+        ):  # a graph reads no counts
+            work.stalled = STALLED_OPERATORS * workload.slices
+        mlp.add_work(work, self._rows(workload))
         if self.shared:
             self.shared.add_work(work)
 
@@ -129,14 +135,14 @@ def describe(site: Site) -> MoeSpec:
     return MoeSpec(name, site.layer, experts, shared, *routing, moe.moe_shared_expert_gate and shared is not None)
 
 
-def _padded(rows: float, load: Load) -> float:
+def _padded(rows: float, workload: Workload) -> float:
     """Takes rows for each token that a rank routes, and adds the margin that a CUDA graph's fixed buffers have."""
-    if not load.replayed or load.layout.size(load.layout.dispatch_axes) == 1:
+    if not workload.replayed or workload.layout.size(workload.layout.dispatch_axes) == 1:
         return rows
-    tokens = load.tokens * _routing(load)[0] / load.slices
+    tokens = workload.tokens * _routing(workload)[0] / workload.slices
     return with_margin(rows * tokens) / tokens
 
 
-def _routing(load: Load) -> tuple[float, int]:
+def _routing(workload: Workload) -> tuple[float, int]:
     """The share of the tokens that a rank routes, and the ranks that it sends each to for one expert."""
-    return (1 / load.layout.tp, load.layout.etp) if load.layout.folded else (1, 1)
+    return (1 / workload.layout.tp, workload.layout.etp) if workload.layout.folded else (1, 1)

@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from megatron.spec.attention import HeadsSpec, heads_at
-from megatron.spec.load import Load
 from megatron.spec.sublayers import AffineSpec, NormSpec, Site
 from megatron.spec.weights import Cut, Weight
+from megatron.spec.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -44,27 +44,29 @@ class LatentSpec(HeadsSpec):
     def inputs(self) -> list[AffineSpec]:
         return [self.down(), *(norm.parameters() for norm in self.norms if norm), self.queries(), self.keys_values()]
 
-    def stored(self, load: Load) -> float:
+    def stored(self, workload: Workload) -> float:
         """Most kernels keep queries, keys, values and outputs at one width, and the narrower output is stored again."""
-        own, cp = load.part(self.heads), load.layout.cp
-        attended = -(-own // cp) * cp * load.column
-        if self._stays_narrow(load):
+        own, cp = workload.part(self.heads), workload.layout.cp
+        attended = -(-own // cp) * cp * workload.column
+        if self._stays_narrow(workload):
             stored = 2 * (self.width + self.value_width) * attended
-            stored_again = cp > 1 or load.config.compute.fp8_format is not None
+            stored_again = cp > 1 or workload.config.compute.fp8_format is not None
         else:
             stored, stored_again = 4 * max(self.width, self.value_width) * attended, True
         if stored_again:
-            stored += own * self.value_width * load.operand_column
-        stored += sum(self.ranks) * load.operand_column
-        return stored + sum(norm.size * load.column + norm.stored(load, norm.size) for norm in self.norms if norm)
+            stored += own * self.value_width * workload.operand_column
+        stored += sum(self.ranks) * workload.operand_column
+        return stored + sum(
+            norm.size * workload.column + norm.stored(workload, norm.size) for norm in self.norms if norm
+        )
 
-    def _stays_narrow(self, load: Load) -> bool:
+    def _stays_narrow(self, workload: Workload) -> bool:
         """Says whether the kernel is cuDNN or FlashAttention, which store DeepSeek's values without padding."""
-        fused = load.config.compute.attention_backend not in ("unfused", "local", "math", "efficient")
-        return load.gpu and load.element == 2 and fused and (self.width, self.value_width) == (192, 128)
+        fused = workload.config.compute.attention_backend not in ("unfused", "local", "math", "efficient")
+        return workload.gpu and workload.element == 2 and fused and (self.width, self.value_width) == (192, 128)
 
-    def sent(self, load: Load) -> Counter[str]:
-        return Counter(CP=load.part(self.heads) * 2 * (self.width + self.value_width))
+    def sent(self, workload: Workload) -> Counter[str]:
+        return Counter(CP=workload.part(self.heads) * 2 * (self.width + self.value_width))
 
 
 def describe(site: Site) -> LatentSpec:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron.config import model as flags
-from megatron.spec.load import Load
 from megatron.spec.sublayers import AffineSpec, Site, Sublayer
 from megatron.spec.weights import Cut, Stack, Weight
 from megatron.spec.work import ACTIVATION, GATED, Work
+from megatron.spec.workload import Workload
 
 XIELU_SLOPE = 0.5  # at 0. The factor below 0 is this plus a softplus.
 XIELU_EDGE = -1e-6  # its exponential takes no larger input
@@ -69,27 +69,29 @@ class MlpSpec(Sublayer):
     def flops(self, length: int, causal: bool) -> float:
         return 6 * (2 + self.gated) * self.width * self.hidden
 
-    def stored(self, load: Load) -> float:
+    def stored(self, workload: Workload) -> float:
         """The activation's input and its result. Unfused, a gated one also stores the steps between.
 
         Folded experts get other tokens and other widths, but as many numbers.
         """
         steps = self.gated + (self.activation == "quick_geglu") + (2 if self.limit else bool(self.offset))
         steps += bool(self.experts)  # the token's weight multiplies the result
-        made = load.operand_column + (0 if load.fused else load.column * steps)
-        return load.part(self.width) * ((2 if self.gated else 1) * load.column + (0 if load.selective else made))
+        made = workload.operand_column + (0 if workload.fused else workload.column * steps)
+        return workload.part(self.width) * (
+            (2 if self.gated else 1) * workload.column + (0 if workload.selective else made)
+        )
 
-    def working(self, load: Load) -> float:
+    def working(self, workload: Workload) -> float:
         wide = 2 if self.gated else 1
-        if load.selective:
+        if workload.selective:
             wide += 3 if self.gated else 1
-        return (load.part(self.width) * wide / load.slices + self.hidden) * load.column
+        return (workload.part(self.width) * wide / workload.slices + self.hidden) * workload.column
 
     def add_work(self, work: Work, visits: float = 1) -> None:
-        size = visits * work.load.part(self.width) * work.load.column
+        size = visits * work.workload.part(self.width) * work.workload.column
         if self.activation == "xielu":
             size *= XIELU_PASSES
-        work.run(GATED if self.gated else ACTIVATION, size, times=1.4 if work.load.selective else 1)
+        work.run(GATED if self.gated else ACTIVATION, size, times=1.4 if work.workload.selective else 1)
 
 
 def describe(site: Site) -> MlpSpec:

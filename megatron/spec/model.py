@@ -18,20 +18,22 @@ from megatron.config.model.lora import LoraConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.parallel import SOFTMAX_BLOCK
 from megatron.spec.adapters import check_targets, with_adapters
-from megatron.spec.load import Load
 from megatron.spec.sublayers import NormSpec, Site, Sublayer
 from megatron.spec.weights import Cut, Layer, Stack, Weight
+from megatron.spec.workload import Workload
 
 
-def _normed_input(norm: NormSpec, load: Load, column: int, kept: bool) -> float:
+def _normed_input(norm: NormSpec, workload: Workload, column: int, kept: bool) -> float:
     """The bytes of a stream and its norm. `kept`: the whole result is stored, not made again in backward."""
-    own = norm.stored(load, norm.size)
-    if load.sharding == "sequence":
-        normed = load.column if kept else load.column * load.stream_share if load.gathers_again else column
-        return load.stream + load.stream_share * own + norm.size * normed
-    if not kept and (load.sharding == "hidden" or load.selective):
-        return load.stream / load.stream_share * load.input_share
-    return load.stream / load.stream_share + own + norm.size * (load.column if kept else column)
+    own = norm.stored(workload, norm.size)
+    if workload.sharding == "sequence":
+        normed = (
+            workload.column if kept else workload.column * workload.stream_share if workload.gathers_again else column
+        )
+        return workload.stream + workload.stream_share * own + norm.size * normed
+    if not kept and (workload.sharding == "hidden" or workload.selective):
+        return workload.stream / workload.stream_share * workload.input_share
+    return workload.stream / workload.stream_share + own + norm.size * (workload.column if kept else column)
 
 
 class Branch(NamedTuple):
@@ -44,23 +46,25 @@ class Branch(NamedTuple):
     def parameters(self) -> list[Stack]:
         return [stack for part in self if part for stack in part.parameters()]
 
-    def stored(self, load: Load) -> float:
-        kept, stored = self.sublayer.keeps_input, self.sublayer.stored(load) + load.dropout_mask
+    def stored(self, workload: Workload) -> float:
+        kept, stored = self.sublayer.keeps_input, self.sublayer.stored(workload) + workload.dropout_mask
         if self.after:  # its input; whole, unless the stream is cut by tokens
-            share = load.stream_share if load.sharding == "sequence" else 1
-            stored += share * (self.after.size * load.column + self.after.stored(load, self.after.size))
-        if self.sublayer.folds(load.layout) and load.sharding == "sequence":  # nothing is gathered
-            stored -= load.config.model.hidden_size * load.column * (1 - load.stream_share)
+            share = workload.stream_share if workload.sharding == "sequence" else 1
+            stored += share * (self.after.size * workload.column + self.after.stored(workload, self.after.size))
+        if self.sublayer.folds(workload.layout) and workload.sharding == "sequence":  # nothing is gathered
+            stored -= workload.config.model.hidden_size * workload.column * (1 - workload.stream_share)
         if self.before:
-            return stored + _normed_input(self.before, load, load.operand_column, kept)
-        return stored + load.config.model.hidden_size * load.column * (1 if kept else load.input_share)
+            return stored + _normed_input(self.before, workload, workload.operand_column, kept)
+        return stored + workload.config.model.hidden_size * workload.column * (1 if kept else workload.input_share)
 
-    def sent(self, load: Load, backward: bool) -> Counter[str]:
-        input_again = backward and load.gathers_again and not self.sublayer.keeps_input
-        whole_rows = self.after is not None and load.sharding == "hidden"
-        stream = {"sequence": 0, "none": 1, "hidden": 2}[load.sharding] if self.sublayer.folds(load.layout) else 2
-        return self.sublayer.sent(load) + Counter(
-            TP=(stream + input_again + whole_rows) * load.config.model.hidden_size
+    def sent(self, workload: Workload, backward: bool) -> Counter[str]:
+        input_again = backward and workload.gathers_again and not self.sublayer.keeps_input
+        whole_rows = self.after is not None and workload.sharding == "hidden"
+        stream = (
+            {"sequence": 0, "none": 1, "hidden": 2}[workload.sharding] if self.sublayer.folds(workload.layout) else 2
+        )
+        return self.sublayer.sent(workload) + Counter(
+            TP=(stream + input_again + whole_rows) * workload.config.model.hidden_size
         )
 
 
@@ -85,14 +89,14 @@ class LayerSpec:
     def flops(self, length: int, causal: bool) -> float:
         return sum(branch.sublayer.flops(length, causal) for branch in self.branches)
 
-    def stored(self, load: Load) -> float:
-        return sum(branch.stored(load) for branch in self.branches)
+    def stored(self, workload: Workload) -> float:
+        return sum(branch.stored(workload) for branch in self.branches)
 
-    def working(self, load: Load) -> float:
-        return max(branch.sublayer.working(load) for branch in self.branches)
+    def working(self, workload: Workload) -> float:
+        return max(branch.sublayer.working(workload) for branch in self.branches)
 
-    def sent(self, load: Load, backward: bool) -> Counter[str]:
-        return sum((branch.sent(load, backward) for branch in self.branches), Counter())
+    def sent(self, workload: Workload, backward: bool) -> Counter[str]:
+        return sum((branch.sent(workload, backward) for branch in self.branches), Counter())
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,11 +108,11 @@ class EmbeddingSpec:
     def parameters(self) -> list[Stack]:
         return with_adapters([(weight,) for weight in (self.words, self.positions) if weight], self.lora)
 
-    def stored(self, load: Load) -> float:
-        return load.dropout_mask
+    def stored(self, workload: Workload) -> float:
+        return workload.dropout_mask
 
-    def sent(self, load: Load, backward: bool) -> Counter[str]:
-        return Counter(TP=self.words.shape[1] * (2 if load.sharding == "none" else 1))
+    def sent(self, workload: Workload, backward: bool) -> Counter[str]:
+        return Counter(TP=self.words.shape[1] * (2 if workload.sharding == "none" else 1))
 
 
 @dataclass(frozen=True)
@@ -125,27 +129,31 @@ class HeadSpec:
         """The tokens whose logits fit `limit`, by the largest share, so that all ranks choose alike."""
         return max(1, limit // math.ceil(self.words.shape[0] / tp))
 
-    def stored(self, load: Load) -> float:
-        row, chunk = load.part(self.words.shape[0]), self.chunk(load)
-        logits = self.norm.size * load.column + chunk * row * load.element if chunk else row * load.column
-        return _normed_input(self.norm, load, load.column, kept=bool(chunk)) + logits + self.softmax_block(load)
+    def stored(self, workload: Workload) -> float:
+        row, chunk = workload.part(self.words.shape[0]), self.chunk(workload)
+        logits = self.norm.size * workload.column + chunk * row * workload.element if chunk else row * workload.column
+        return (
+            _normed_input(self.norm, workload, workload.column, kept=bool(chunk))
+            + logits
+            + self.softmax_block(workload)
+        )
 
-    def softmax_block(self, load: Load) -> float:
+    def softmax_block(self, workload: Workload) -> float:
         """The unfused softmax of one block of logits, and its widened copy."""
-        if load.fused:
+        if workload.fused:
             return 0
-        row = load.part(self.words.shape[0])
-        tokens = min(self.chunk(load) or load.tokens / load.slices, max(1, SOFTMAX_BLOCK // row))
-        return tokens * row * load.wide_element * (2 if load.element < load.wide_element else 1)
+        row = workload.part(self.words.shape[0])
+        tokens = min(self.chunk(workload) or workload.tokens / workload.slices, max(1, SOFTMAX_BLOCK // row))
+        return tokens * row * workload.wide_element * (2 if workload.element < workload.wide_element else 1)
 
-    def sent(self, load: Load, backward: bool) -> Counter[str]:
-        again = backward and load.gathers_again and not self.chunk(load)
-        return Counter(TP=self.norm.size * ((load.sharding != "none") + again))
+    def sent(self, workload: Workload, backward: bool) -> Counter[str]:
+        again = backward and workload.gathers_again and not self.chunk(workload)
+        return Counter(TP=self.norm.size * ((workload.sharding != "none") + again))
 
-    def chunk(self, load: Load) -> int:
+    def chunk(self, workload: Workload) -> int:
         """0 if a slice's logits are computed at once."""
-        tokens = self.chunk_tokens(load.config.compute.logits_chunk_size, load.layout.tp)
-        return tokens if load.tokens / load.slices > tokens else 0
+        tokens = self.chunk_tokens(workload.config.compute.logits_chunk_size, workload.layout.tp)
+        return tokens if workload.tokens / workload.slices > tokens else 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -166,14 +174,14 @@ class PredictionSpec(LayerSpec):
     def flops(self, length: int, causal: bool) -> float:
         return super().flops(length, causal) + 6 * (math.prod(self.join.shape) + math.prod(self.head.words.shape))
 
-    def stored(self, load: Load) -> float:
+    def stored(self, workload: Workload) -> float:
         hidden = self.norms[0].size
-        inputs = 2 * (hidden * load.column + self.norms[0].stored(load, hidden)) + load.dropout_mask
-        head = self.head.stored(load) - self.head.softmax_block(load)
-        return super().stored(load) + inputs + load.part(2 * hidden) * load.operand_column + head
+        inputs = 2 * (hidden * workload.column + self.norms[0].stored(workload, hidden)) + workload.dropout_mask
+        head = self.head.stored(workload) - self.head.softmax_block(workload)
+        return super().stored(workload) + inputs + workload.part(2 * hidden) * workload.operand_column + head
 
-    def sent(self, load: Load, backward: bool) -> Counter[str]:
-        return super().sent(load, backward) + Counter(TP=4 * self.norms[0].size)
+    def sent(self, workload: Workload, backward: bool) -> Counter[str]:
+        return super().sent(workload, backward) + Counter(TP=4 * self.norms[0].size)
 
 
 Unit = EmbeddingSpec | LayerSpec | HeadSpec

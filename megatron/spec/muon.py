@@ -74,8 +74,8 @@ def deal(ordered: Sequence[Matrix], team: int, replicas: int) -> list[dict[tuple
     loads = [(0, worker) for worker in range(min(team * replicas, len(ordered)))]
     hands: dict[tuple[int, int], list[Matrix]] = {}
     for matrix in ordered:
-        load, worker = loads[0]
-        heapq.heapreplace(loads, (load + matrix.flops, worker))
+        workload, worker = loads[0]
+        heapq.heapreplace(loads, (workload + matrix.flops, worker))
         hands.setdefault((worker % replicas, worker // replicas), []).append(matrix)
     rounds: list[dict[tuple[int, int], Batches]] = []
     for place, hand in sorted(hands.items()):

@@ -16,10 +16,10 @@ from typing import ClassVar
 from domino.slices import share
 from megatron.config import Config
 from megatron.config.layout import kv_heads_of
-from megatron.spec.load import Load
 from megatron.spec.sublayers import AffineSpec, NormSpec, Sublayer
 from megatron.spec.weights import Cut, Stack, Weight
 from megatron.spec.work import SHUFFLE, Kernel, Work
+from megatron.spec.workload import Workload
 
 CHUNK = 64  # tokens that are mixed by matmuls at once; only the state is passed from chunk to chunk
 
@@ -114,28 +114,30 @@ class RecurrentSpec(Sublayer):
     def flops(self, length: int, causal: bool) -> float:
         return super().flops(length, causal) + 6 * self.taps * sum(map(self.rows, self.filtered().values()))
 
-    def sent(self, load: Load) -> Counter[str]:
+    def sent(self, workload: Workload) -> Counter[str]:
         """The gate stays with its tokens."""
-        inputs = sum(self.columns(each, heads) for each in self.projected()[:-1] for heads in self._by_cp_rank(load))
-        return Counter(CP=inputs + load.part(self.heads) * self.width)
+        inputs = sum(
+            self.columns(each, heads) for each in self.projected()[:-1] for heads in self._by_cp_rank(workload)
+        )
+        return Counter(CP=inputs + workload.part(self.heads) * self.width)
 
     def add_work(self, work: Work) -> None:
-        load = work.load
-        work.run(CONVOLUTION, self.mixing(self.filtered(), load) * load.column)
-        if load.layout.cp > 1:
-            work.run(SHUFFLE, self.sent(load)["CP"] * load.column)
+        workload = work.workload
+        work.run(CONVOLUTION, self.mixing(self.filtered(), workload) * workload.column)
+        if workload.layout.cp > 1:
+            work.run(SHUFFLE, self.sent(workload)["CP"] * workload.column)
 
     def columns(self, channels: Channels, heads: range) -> int:
         """Returns how many of these channels some heads read."""
         return sum(len(kv_heads_of(heads, cut.readers)) * cut.block for cut in channels.values())
 
-    def mixing(self, channels: Channels, load: Load) -> int:
+    def mixing(self, channels: Channels, workload: Workload) -> int:
         """Returns the size of these channels on the fullest CP rank, in columns of that rank's own tokens."""
-        return self.columns(channels, self._by_cp_rank(load)[0]) * load.layout.cp
+        return self.columns(channels, self._by_cp_rank(workload)[0]) * workload.layout.cp
 
-    def _by_cp_rank(self, load: Load) -> list[range]:
-        own = share(self.heads, load.layout.tp, load.tp_rank)
-        parts = (share(len(own), load.layout.cp, rank) for rank in range(load.layout.cp))
+    def _by_cp_rank(self, workload: Workload) -> list[range]:
+        own = share(self.heads, workload.layout.tp, workload.tp_rank)
+        parts = (share(len(own), workload.layout.cp, rank) for rank in range(workload.layout.cp))
         return [own[part.start : part.stop] for part in parts]
 
 
@@ -169,39 +171,41 @@ class ScanSpec(RecurrentSpec):
     def parameters(self) -> list[Stack]:
         return [*super().parameters(), self.head_numbers(), *self.norm.parameters()]
 
-    def stored(self, load: Load) -> float:
+    def stored(self, workload: Workload) -> float:
         """Each step keeps only its inputs, from which backward computes it again."""
         *mixed, _ = self.projected()
-        inputs = sum(self.mixing(channels, load) for channels in (*mixed, self.filtered()))
-        state = self._head_tokens(load) / load.config.model.seq_length * self.key_width * self.width
-        states = state * load.wide_element * (load.slices - 1 if load.splits_sequence else 0)
+        inputs = sum(self.mixing(channels, workload) for channels in (*mixed, self.filtered()))
+        state = self._head_tokens(workload) / workload.config.model.seq_length * self.key_width * self.width
+        states = state * workload.wide_element * (workload.slices - 1 if workload.splits_sequence else 0)
         return (
-            inputs * load.column + load.part(self.heads) * self.width * (2 * load.column + load.operand_column) + states
+            inputs * workload.column
+            + workload.part(self.heads) * self.width * (2 * workload.column + workload.operand_column)
+            + states
         )
 
-    def working(self, load: Load) -> float:
-        counts = self.library_temporaries if has_library(load) else self.chunked_temporaries
-        element = load.element if has_library(load) else load.wide_element
+    def working(self, workload: Workload) -> float:
+        counts = self.library_temporaries if has_library(workload) else self.chunked_temporaries
+        element = workload.element if has_library(workload) else workload.wide_element
         numbers = sum(count * size for count, size in zip(counts, self._sizes()))
-        return numbers * element * self._head_tokens(load) / load.slices
+        return numbers * element * self._head_tokens(workload) / workload.slices
 
     def add_work(self, work: Work) -> None:
         super().add_work(work)
-        load, numbers = work.load, sum(self._sizes()) * self._head_tokens(work.load)
-        work.run(GATED_NORM, load.part(self.heads) * self.width * load.column)
+        workload, numbers = work.workload, sum(self._sizes()) * self._head_tokens(work.workload)
+        work.run(GATED_NORM, workload.part(self.heads) * self.width * workload.column)
         work.attention = 6 * CHUNK * 2 * numbers
-        if has_library(load):
-            work.run(LIBRARY_SCAN, numbers * load.element)
+        if has_library(workload):
+            work.run(LIBRARY_SCAN, numbers * workload.element)
         else:
-            work.run(CHUNKED_SCAN, numbers * load.wide_element)
-            chunks = load.config.model.seq_length / CHUNK
-            work.operators += CHUNK_OPERATORS * chunks * (1 if load.splits_sequence else load.slices)
+            work.run(CHUNKED_SCAN, numbers * workload.wide_element)
+            chunks = workload.config.model.seq_length / CHUNK
+            work.operators += CHUNK_OPERATORS * chunks * (1 if workload.splits_sequence else workload.slices)
 
     def _sizes(self) -> tuple[float, ...]:
         return self.key_width, self.width, CHUNK, self.key_width * self.width / CHUNK
 
-    def _head_tokens(self, load: Load) -> int:
-        return self.mixing({"heads": Cut(0)}, load) * load.tokens
+    def _head_tokens(self, workload: Workload) -> int:
+        return self.mixing({"heads": Cut(0)}, workload) * workload.tokens
 
 
 def library_obstacle(config: Config) -> str | None:
@@ -216,8 +220,8 @@ def library_obstacle(config: Config) -> str | None:
     return next((reason for reason, applies in found.items() if applies), None)
 
 
-def has_library(load: Load) -> bool:
-    return load.gpu and library_obstacle(load.config) is None
+def has_library(workload: Workload) -> bool:
+    return workload.gpu and library_obstacle(workload.config) is None
 
 
 @cache

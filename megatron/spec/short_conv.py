@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from megatron.spec.load import Load
 from megatron.spec.recurrent import Channels, RecurrentSpec
 from megatron.spec.sublayers import Site
 from megatron.spec.weights import Cut
 from megatron.spec.work import Kernel, Work
+from megatron.spec.workload import Workload
 
 PRODUCT = Kernel(9, 4)
 
@@ -18,13 +18,13 @@ class ShortConvSpec(RecurrentSpec):
     def projected(self) -> list[Channels]:
         return [{"x": Cut(0)}, {"b": Cut(0)}, {"c": Cut(0)}]
 
-    def stored(self, load: Load) -> float:
+    def stored(self, workload: Workload) -> float:
         """Both products keep their factors, and the convolution and the last matmul their inputs."""
-        return load.part(self.heads) * (5 * load.column + load.operand_column)
+        return workload.part(self.heads) * (5 * workload.column + workload.operand_column)
 
     def add_work(self, work: Work) -> None:
         super().add_work(work)
-        work.run(PRODUCT, work.load.part(self.heads) * work.load.column, times=2)
+        work.run(PRODUCT, work.workload.part(self.heads) * work.workload.column, times=2)
 
 
 def describe(site: Site) -> ShortConvSpec:

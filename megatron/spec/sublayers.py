@@ -13,9 +13,9 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from megatron.config.layout import Layout
 from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
-from megatron.spec.load import Load
 from megatron.spec.weights import Cut, Layer, Stack, Weight
 from megatron.spec.work import Work
+from megatron.spec.workload import Workload
 
 
 class AffineSpec(NamedTuple):
@@ -61,12 +61,16 @@ class NormSpec(Part):
         gain = Weight(f"{self.name}.weight", role="gain", fill=0.0 if self.plus_one else 1.0, **traits)
         return AffineSpec((gain,), (Weight(f"{self.name}.bias", role="bias", **traits),) if self.centred else ())
 
-    def stored(self, load: Load, width: float) -> float:
+    def stored(self, workload: Workload, width: float) -> float:
         """Returns the bytes stored for `width` numbers a token.
 
         A CPU's RMSNorm is several operators, in at least fp32.
         """
-        return 0 if load.gpu or self.centred else width * load.tokens * (2 * load.wide_element - load.stream_element)
+        return (
+            0
+            if workload.gpu or self.centred
+            else width * workload.tokens * (2 * workload.wide_element - workload.stream_element)
+        )
 
 
 class Site(NamedTuple):
@@ -120,15 +124,15 @@ class Sublayer(Part):
         """Returns the FLOPs for one token, forward and backward. These are its matrices'."""
         return 6 * sum(math.prod(w.shape) for stack in self.parameters() for w in stack if w.role == "matrix")
 
-    def stored(self, load: Load) -> float:
+    def stored(self, workload: Workload) -> float:
         """Returns the bytes that it keeps for backward, besides its input."""
         raise NotImplementedError
 
-    def working(self, load: Load) -> float:
+    def working(self, workload: Workload) -> float:
         """Returns the bytes that its backward holds at once, on top of those."""
         return 0
 
-    def sent(self, load: Load) -> Counter[str]:
+    def sent(self, workload: Workload) -> Counter[str]:
         """Returns, by axis, the numbers that it exchanges for each token in a pass, besides the residual stream."""
         return Counter()
 
@@ -140,6 +144,6 @@ class Sublayer(Part):
         """Says whether each TP rank takes only its own part of the tokens."""
         return self.routes and layout.folded
 
-    def tokens(self, load: Load) -> float:
+    def tokens(self, workload: Workload) -> float:
         """Returns the number of tokens that a rank takes."""
-        return load.tokens / load.layout.tp if self.folds(load.layout) else load.tokens
+        return workload.tokens / workload.layout.tp if self.folds(workload.layout) else workload.tokens

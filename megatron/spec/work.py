@@ -7,7 +7,7 @@ host as much as so many of PyTorch's operators.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatron.spec.load import Load
+from megatron.spec.workload import Workload
 
 
 class Kernel(NamedTuple):
@@ -41,7 +41,7 @@ FP8_SPEEDUP = 1.8
 
 @dataclass
 class Work:
-    load: Load
+    workload: Workload
     matmuls: float = 0  # FLOPs; in FP8, those of equal time
     attention: float = 0  # FLOPs
     weights: float = 0  # bytes of weights and their gradients, which each slice's matmuls pass over
@@ -51,16 +51,18 @@ class Work:
 
     def run(self, kernel: Kernel, size: float, times: float = 1) -> None:
         """Adds a kernel that works on `size` bytes, in all slices together."""
-        fused = self.load.fused and kernel.fused_passes
+        fused = self.workload.fused and kernel.fused_passes
         self.moved += times * size * (fused or kernel.passes)
-        self.operators += times * self.load.slices * (FUSED_OPERATORS if fused else kernel.operators)
+        self.operators += times * self.workload.slices * (FUSED_OPERATORS if fused else kernel.operators)
 
     def multiply(self, rows: int, columns: int, tokens: float, *, fp8: bool, stacked: int = 1) -> None:
         """`rows` are those of `stacked` matrices, each of which meets `tokens` of its own."""
-        load = self.load
-        frozen = bool(load.config.lora.lora_rank)  # then there is no weight gradient, and adapters' FLOPs are few
+        workload = self.workload
+        frozen = bool(workload.config.lora.lora_rank)  # then there is no weight gradient, and adapters' FLOPs are few
         self.matmuls += (4 if frozen else 6) * rows * columns * tokens / (FP8_SPEEDUP if fp8 else 1)
-        self.weights += 2 * rows * columns * load.slices * (load.element + (0 if frozen else load.gradient_element))
-        self.operators += LINEAR_OPERATORS * load.slices
+        self.weights += (
+            2 * rows * columns * workload.slices * (workload.element + (0 if frozen else workload.gradient_element))
+        )
+        self.operators += LINEAR_OPERATORS * workload.slices
         if fp8:
-            self.run(QUANTISE, (rows + columns * stacked) / 2 * tokens * load.element, times=2)
+            self.run(QUANTISE, (rows + columns * stacked) / 2 * tokens * workload.element, times=2)

@@ -18,10 +18,10 @@ from megatron.config import parse_sections
 from megatron.config.data import ChatConfig, DataConfig, TokenizerConfig
 from megatron.config.flag import flag
 from megatron.config.run import RunConfig
-from megatron.data.parts import Parts, Resume, Samples
 from megatron.data.sampler import Sampler
 from megatron.data.samples import Sample
 from megatron.data.sources import PARTS, Part
+from megatron.data.splits import DataSplits, Resume, Samples
 from megatron.data.tokenizers import Tokenizer, build_tokenizer
 from megatron.errors import UserError
 from megatron.spec.timetable import Timetable
@@ -184,11 +184,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     tokenizer = build_tokenizer(tokenizer_config) if data.mock_data or flags.iteration else None
     request = timetable.requested[PARTS.index(flags.part)]
     saved, iteration, consumed = _checkpoint(flags) if flags.part == "train" else (None, 0, 0)
-    parts = Parts(data, run, flags.seq_length, tokenizer, dp_size)
+    splits = DataSplits(data, run, flags.seq_length, tokenizer, dp_size)
     reach = timetable.reach({"iteration": iteration, "consumed_train_samples": consumed}) if consumed else 0
     whole = run.full_validation and flags.part != "train"
-    sets = parts.build(flags.part, request, Resume(saved, flags.allow_data_change, reach, flags.extend_context), whole)
-    for notice in parts.notices:
+    sets = splits.build(flags.part, request, Resume(saved, flags.allow_data_change, reach, flags.extend_context), whole)
+    for notice in splits.notices:
         print(notice, file=sys.stderr)
     samples = _chosen(sets, flags)
 

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from megatron.config.data import DataConfig
 from megatron.config.run import RunConfig
 from megatron.data.indexed import OLD_HEADER, OLD_MAGIC
-from megatron.data.parts import Parts, Resume
 from megatron.data.separators import pad_is_separator
+from megatron.data.splits import DataSplits, Resume
 from megatron.data.tokenizers import Tokenizer
 from megatron.errors import UserError
 from megatron.tools.merge_datasets import merge
@@ -32,9 +32,9 @@ EDGES = st.sampled_from([0, 1, 2, 4, 5, 20, 2**20, 2**31 - 1, 2**31, 2**32, 2**6
 
 def samples(count, **flags):
     config = DataConfig(split=None if "per_split_data_args_path" in flags else "1", eod_mask_loss=True, **flags)
-    parts = Parts(config, RunConfig(micro_batch_size=1, seed=0), 2, None, 1)
-    sets = parts.build("train", count, Resume()).values()
-    pad_is_separator(parts.files, Tokenizer(16, 15, 14, list, str))
+    splits = DataSplits(config, RunConfig(micro_batch_size=1, seed=0), 2, None, 1)
+    sets = splits.build("train", count, Resume()).values()
+    pad_is_separator(splits.files, Tokenizer(16, 15, 14, list, str))
     return [each[i].ids.tolist() for each in sets for i in range(min(count, len(each)))]
 
 

@@ -152,7 +152,7 @@ def test_without_triton_the_references_run_with_a_notice(monkeypatch):
 def broken_on_rank_1(case, mesh):
     right = activation.activation
     with mock.patch.object(activation, "activation", lambda *call: right(*call) * (1 + 1e-3 * dist.get_rank())):
-        kernels = build_engine(case, mesh).parts.kernels
+        kernels = build_engine(case, mesh).builder.kernels
     return kernels.joins_spans, kernels.notices[1]
 
 

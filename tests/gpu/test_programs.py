@@ -57,7 +57,7 @@ def test_replays_give_the_eager_bits_with_dropout_and_in_low_precision(gpus, nam
 def postponing(case, mesh, units):
     """So small a model has no memory to spare, so the units are set here and not by the plan."""
     engine = build_engine(case, mesh)
-    engine.parts.schedule = engine.parts.schedule._replace(postponed=(0, units))
+    engine.builder.schedule = engine.builder.schedule._replace(postponed=(0, units))
     loss = engine.backward(random_batches(case.config, 4, 0, mesh.dp.rank, mesh.device), 0).item()
     return engine.graphs.replays, loss, [shard.tensor for shard in copies(engine.gradients())]
 

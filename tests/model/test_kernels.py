@@ -93,7 +93,7 @@ def test_fp8_weights_are_quantised_once_for_all_slices_and_anew_after_each_updat
 def storages_of_fp8_weights(case):
     """Returns the addresses of the memory that building the model took, and of that which the copies then lie in."""
     engine = build_engine(case, Mesh(case.config, CPU))
-    matmuls = engine.parts.kernels.matmuls
+    matmuls = engine.builder.kernels.matmuls
     reserved = matmuls._reserved._rest.untyped_storage().data_ptr()
     engine.step(random_batches(case.config, 1), 0, RATES)
     return reserved, {each.untyped_storage().data_ptr() for _, copy in matmuls._weights.values() for each in copy[:3]}

@@ -27,8 +27,8 @@ def block(init=None, before=None, forward=None):
     """A stock block that `init` has changed, and whose input `before` changes."""
 
     class Mine(Block):
-        def __init__(self, parts, layer):
-            super().__init__(parts, layer)
+        def __init__(self, builder, layer):
+            super().__init__(builder, layer)
             self.conv, self.gate = nn.Conv1d(24, 24, 3), nn.Parameter(torch.zeros(24))
             self.register_buffer("mean", torch.zeros(24))
             self.calls = 0
@@ -181,7 +181,7 @@ def gradients_with_noise(case, mesh):
     random.seed(), np.random.seed()
     state = random.getstate()
     engine.backward(random_batches(case.config, 1), 0)
-    assert random.getstate() == state and engine.parts.random_sites
+    assert random.getstate() == state and engine.builder.random_sites
     return copies(engine.gradients())
 
 

@@ -233,14 +233,14 @@ def test_adapters_add_no_collective_and_hide_as_many(pool):
 
 
 class Frozen(Block):
-    def __init__(self, parts, layer):
-        super().__init__(parts, layer)
+    def __init__(self, builder, layer):
+        super().__init__(builder, layer)
         self.requires_grad_(False)
 
 
 class Scaled(Block):
-    def __init__(self, parts, layer):
-        super().__init__(parts, layer)
+    def __init__(self, builder, layer):
+        super().__init__(builder, layer)
         self.factor = torch.nn.Parameter(torch.ones(()))
 
     def forward(self, x, context):
@@ -248,8 +248,8 @@ class Scaled(Block):
 
 
 class Unfrozen(Block):
-    def __init__(self, parts, layer):
-        super().__init__(parts, layer)
+    def __init__(self, builder, layer):
+        super().__init__(builder, layer)
         self.mlp_norm.requires_grad_(True)
 
 

@@ -76,8 +76,8 @@ def test_rope_rotates_by_a_datasets_positions(pool, layout):
 class Noisy(Block):
     """It draws in its own forward, in evaluation too, and in a norm, which backward may run again."""
 
-    def __init__(self, parts, layer):
-        super().__init__(parts, layer)
+    def __init__(self, builder, layer):
+        super().__init__(builder, layer)
         self.mlp_norm = nn.Sequential(self.mlp_norm, nn.Dropout(0.5))
 
     def forward(self, x, context):
@@ -125,8 +125,8 @@ def test_random_numbers_repeat_so_that_the_gradient_is_the_losss(pool, layout, r
 
 
 class HalfFrozen(Block):
-    def __init__(self, parts, layer):
-        super().__init__(parts, layer)
+    def __init__(self, builder, layer):
+        super().__init__(builder, layer)
         self.attention.requires_grad_(layer == 1)
         self.mlp_norm.requires_grad_(False)
 
@@ -153,9 +153,9 @@ class Twice(Block):
 
 
 class Plain(nn.Module):
-    def __init__(self, parts, layer):
+    def __init__(self, builder, layer):
         super().__init__()
-        self.layer, self.linear = layer, nn.Linear(parts.model.hidden_size, parts.model.hidden_size)
+        self.layer, self.linear = layer, nn.Linear(builder.model.hidden_size, builder.model.hidden_size)
 
     def forward(self, x, context):
         return x + self.linear(x).tanh() if self.layer else x

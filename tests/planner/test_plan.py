@@ -209,7 +209,9 @@ def test_state_is_exact_for_any_model_and_layout(on_ranks, seed):
     planned = RankPlan.all_of(config, Layout.of(config, config.world_size))
     for rank in planned:
         state = rank.state
-        assert (state.weights, state.master, state.gradients, state.moments) == held[rank.load.tp_rank, rank.pp_rank]
+        assert (state.weights, state.master, state.gradients, state.moments) == held[
+            rank.workload.tp_rank, rank.pp_rank
+        ]
 
 
 LLAMA_8B = (
@@ -259,8 +261,8 @@ def test_missing_files_do_not_stop_a_dry_run_and_what_is_assumed_is_said(capsys,
 
 
 class Gated(Block):
-    def __init__(self, parts, layer):
-        super().__init__(parts, layer)
+    def __init__(self, builder, layer):
+        super().__init__(builder, layer)
         self.gate = torch.nn.Linear(64, 3 + layer)
 
 
@@ -290,9 +292,9 @@ def test_a_dry_run_counts_no_replaced_part_and_survives_a_block_that_reads_value
         text = capsys.readouterr().out
         return int(re.search(r"Model +([\d,]+) parameters", text)[1].replace(",", "")), text
 
-    empty, _ = planned(lambda parts, layer: torch.nn.Identity())
-    assert planned(lambda parts, layer: torch.nn.Linear(2, 3))[0] == empty + 4 * 9
-    count, text = planned(lambda parts, layer: torch.ones(()).item())
+    empty, _ = planned(lambda builder, layer: torch.nn.Identity())
+    assert planned(lambda builder, layer: torch.nn.Linear(2, 3))[0] == empty + 4 * 9
+    count, text = planned(lambda builder, layer: torch.ones(()).item())
     assert count == planned(Block)[0] > empty and "Assumed: your block has the stock parameters" in text
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from megatron.engine.step import Engine, Recipe
 from megatron.errors import UserError
 from megatron.model.block import Block
-from megatron.model.stream import value
+from megatron.model.residual_stream import value
 from megatron.trainer.main import main, train
 from tests.trainer.jobs import TINY, curve, flags, rows
 
@@ -243,8 +243,8 @@ def test_own_datasets_and_recipe(tmp_path):
 
 def test_a_block_may_change_its_norms(tmp_path):
     class Tied(Block):
-        def __init__(self, parts, layer):
-            super().__init__(parts, layer)
+        def __init__(self, builder, layer):
+            super().__init__(builder, layer)
             self.mlp_norm.weight = self.attention_norm.weight
 
     for block in (Block, Tied):

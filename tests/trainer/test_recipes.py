@@ -13,8 +13,8 @@ from tests.trainer.jobs import TINY, curve, flags, rows
 
 
 class Stateful(Block):
-    def __init__(self, parts, layer, scale=0.5):
-        super().__init__(parts, layer)
+    def __init__(self, builder, layer, scale=0.5):
+        super().__init__(builder, layer)
         self.gate, self.scale, self.drop = nn.Parameter(torch.ones(16)), scale, nn.Dropout(0.5)
         self.fixed = nn.Parameter(torch.rand(3, 16).t(), requires_grad=False)
         self.register_buffer("calls", torch.tensor(0))
@@ -113,8 +113,8 @@ def test_evaluation_is_in_eval_mode_and_leaves_each_module_as_it_was():
     modes = []
 
     class Watched(Block):
-        def __init__(self, parts, layer):
-            super().__init__(parts, layer)
+        def __init__(self, builder, layer):
+            super().__init__(builder, layer)
             self.teacher = nn.Dropout().eval()
 
         def forward(self, x, context):
@@ -163,8 +163,8 @@ def hooks_late(self, x, context):
     return Block.forward(self, x, context)
 
 
-def replaces_the_mlp(parts, layer):
-    block = Same(parts, layer)
+def replaces_the_mlp(builder, layer):
+    block = Same(builder, layer)
     block.mlp = nn.Linear(16, 16)
     return block
 
@@ -183,8 +183,8 @@ def replaces_the_mlp(parts, layer):
         (with_forward(freezes), "layers.0.mlp.up.weight was made, frozen or unfrozen"),
         (with_forward(hooks_late), "hooks or patches layers.0.mlp.up"),
         (Recipe(replaces_the_mlp), "write the forward too"),
-        (Recipe(lambda parts, layer: Block(parts, 0)), "Two tensors .* layers.0"),
-        (Recipe(lambda parts, layer: None), "Return an nn.Module"),
+        (Recipe(lambda builder, layer: Block(builder, 0)), "Two tensors .* layers.0"),
+        (Recipe(lambda builder, layer: None), "Return an nn.Module"),
         (Recipe(loss=lambda losses, *_: losses.mean()), "each token's loss"),
     ],
 )

@@ -37,7 +37,7 @@ from megatron.spec.weights import Weight
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # The settings that are followed here, and those that change nothing in a trained adapter. Any other must be unset.
 KNOWN = re.compile(
-    r"r|lora_(alpha|dropout)|use_rslora|peft_(type|version)|task_type|base_model_name_or_path|revision|auto_mapping|"
+    r"r|lora_(alpha|dropout)|use_rslora|peft_(type|version)|task_type|base_model_name_or_path|auto_mapping|"
     r"target_(modules|parameters)|exclude_modules|layers_(pattern|to_transform)|fan_in_fan_out|inference_mode|"
     r"megatron_core|qalora_group_size"
 )
@@ -217,8 +217,8 @@ def open_peft(folder: Path, open_base: OpenBase) -> Source:
     }
     source = adapted(base, flags, lambda _: factors)
     if (folder / "tokenizer.json").is_file():  # it has the chat template that the adapters were trained with
-        own = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(folder)}
-        source = replace(source, flags=source.flags | own)
+        tokenizer = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(folder)}
+        source = replace(source, flags=source.flags | tokenizer)
     return replace(source, notices=[*base.notices, f"{folder} holds PEFT's adapters for {base.path}"])
 
 

@@ -14,11 +14,11 @@ from domino.linear import Operand
 from domino.scheduler import together
 from domino.slices import cut, share
 from megatron.fused.expert_reference import count
+from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context
 from megatron.model.mlp import MLP
 from megatron.model.moe.experts import Experts
 from megatron.model.moe.router import Router
-from megatron.model.parts import Parts
 from megatron.model.sublayer import SublayerModule
 from megatron.parallel.experts import CountedDispatch, Sizes, TokenDispatch
 from megatron.parallel.layers import Parameters, in_chunks
@@ -27,13 +27,13 @@ from megatron.spec.sublayers import AffineSpec
 
 
 class MoE(SublayerModule):
-    def __init__(self, parts: Parts, spec: MoeSpec, closing_chunks: int = 1) -> None:
-        super().__init__(parts, spec, closing_chunks)
+    def __init__(self, builder: ModelBuilder, spec: MoeSpec, closing_chunks: int = 1) -> None:
+        super().__init__(builder, spec, closing_chunks)
         self._layer = spec.layer.depth
-        mesh, gate = parts.mesh, AffineSpec(spec.shared_gate())
-        self.router, self.experts = Router(parts, spec), Experts(parts, spec.experts)
-        self.shared = MLP(parts, spec.shared) if spec.shared else None
-        self.shared_gate = Parameters(gate, mesh, parts.dtype) if spec.gates_shared else None
+        mesh, gate = builder.mesh, AffineSpec(spec.shared_gate())
+        self.router, self.experts = Router(builder, spec), Experts(builder, spec.experts)
+        self.shared = MLP(builder, spec.shared) if spec.shared else None
+        self.shared_gate = Parameters(gate, mesh, builder.dtype) if spec.gates_shared else None
         self.folded, ep, each = mesh.layout.folded, mesh.layout.ep, mesh.ep.size // mesh.layout.ep
         owners = [range(i * each, (i + 1) * each) for i, held in enumerate(cut(spec.count, ep)) for _ in held]
         self._owners = torch.tensor([*owners, [mesh.ep.size] * each], device=mesh.device)  # last, a dropped choice's
@@ -41,7 +41,7 @@ class MoE(SublayerModule):
     def forward(self, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         if not isinstance(x, Operand):
             x = yield from context.operand(x, every_token=not self.folded)
-        tokens, places, residual, mesh = x.value(), context.places, context.residual, self._parts.mesh
+        tokens, places, residual, mesh = x.value(), context.places, context.residual, self._builder.mesh
         if self.folded:
             tokens, places = residual.own_tokens(tokens), residual.own_tokens(places)
         choices, weights, counts = yield from self.router(tokens, places, context)
@@ -75,7 +75,7 @@ class MoE(SublayerModule):
 
     def _dispatch(self, choices: Tensor, counts: Tensor, context: Context) -> tuple[TokenDispatch, Tensor]:
         """Returns the tokens' way to their experts, and how many go to each rank."""
-        mesh, kernels, limits = self._parts.mesh, self._parts.kernels.experts, self._parts.dispatch_limits
+        mesh, kernels, limits = self._builder.mesh, self._builder.kernels.experts, self._builder.dispatch_limits
         ranks = self._owners[choices].flatten(1).sort().values
         ranks[:, 1:].masked_fill_(ranks[:, 1:] == ranks[:, :-1], mesh.ep.size)  # a token goes to a rank once
         tokens = count(ranks, mesh.ep.size)
@@ -100,7 +100,7 @@ class MoE(SublayerModule):
 
     def _arrived(self, dispatch: TokenDispatch, choices: Tensor, sent: Tensor, context: Context) -> Tensor:
         """Returns the number of choices of each of this rank's experts, and tells the limits of the counts."""
-        limits, own = self._parts.dispatch_limits, self.experts.own
+        limits, own = self._builder.dispatch_limits, self.experts.own
         if isinstance(dispatch, CountedDispatch):
             counts = dispatch.arrived()
             if limits.watching:
@@ -115,13 +115,13 @@ class MoE(SublayerModule):
 
     def _most_tokens(self, context: Context) -> int:
         """Returns the most tokens of this slice that any rank routes."""
-        return len(share(max(context.token_counts), self._parts.mesh.tp.size if self.folded else 1, 0))
+        return len(share(max(context.token_counts), self._builder.mesh.tp.size if self.folded else 1, 0))
 
     def _shared(self, tokens: Tensor, seed: Tensor | None) -> Step[Tensor]:
         """A step that never yields, so that it can run under the tokens' all-to-all. Without one, an empty result."""
         yield from ()
         if self.shared is None:
             return tokens.new_empty(0)
-        matmuls = self._parts.kernels.matmuls
+        matmuls = self._builder.kernels.matmuls
         out = self.shared.down.matmul(self.shared.widen(Operand(tokens, seed=seed), matmuls), matmuls)
         return out if self.shared_gate is None else out * F.linear(tokens, self.shared_gate.weight).sigmoid()

@@ -16,8 +16,8 @@ from domino.slices import share
 from megatron.fused.expert_reference import Order, moved
 from megatron.fused.grouped_linear import Grouped, GroupedFp8
 from megatron.model.balance import Attach
+from megatron.model.builder import ModelBuilder
 from megatron.model.mlp import MLP
-from megatron.model.parts import Parts
 from megatron.spec.mlp import MlpSpec
 
 FP8_ROWS = 16  # an expert's rows start at a multiple of this, since a weight's gradient reads FP8 along them
@@ -26,15 +26,15 @@ Sums = Callable[[slice | None], Tensor]  # the last matmul: computes some column
 
 
 class Experts(MLP):
-    def __init__(self, parts: Parts, spec: MlpSpec) -> None:
-        super().__init__(parts, spec)
-        self.own = share(spec.experts or 0, parts.mesh.position.ep, parts.mesh.position.ep_rank)
+    def __init__(self, builder: ModelBuilder, spec: MlpSpec) -> None:
+        super().__init__(builder, spec)
+        self.own = share(spec.experts or 0, builder.mesh.position.ep, builder.mesh.position.ep_rank)
 
     def forward(  # type: ignore[override]
         self, x: Tensor, choices: Tensor, weights: Tensor, counts: Tensor, most: int, seed: Tensor | None = None
     ) -> Step[Sums]:
         """The weighted sum of each token's outputs from these experts. They have `counts` choices, `most` in all."""
-        parts, kernels, each = self._parts, self._parts.kernels.experts, self._parts.kernels.matmuls
+        builder, kernels, each = self._builder, self._builder.kernels.experts, self._builder.kernels.matmuls
         multiple = FP8_ROWS if isinstance(each, Fp8Matmuls) else 1
         rows = -(-(most + (multiple - 1) * len(self.own)) // multiple) * multiple
         order = kernels.sort(choices, self.own.start, counts, rows, multiple)
@@ -45,15 +45,15 @@ class Experts(MLP):
         factors = moved(weights.reshape(-1, 1), (one_by_one, kernels.gather, kernels.combine))
         x = moved(x, (order, kernels.gather, kernels.combine))
 
-        (x,) = linears(Operand(x, seed=seed), [self.up.affine], parts.mesh.link, matmuls)
+        (x,) = linears(Operand(x, seed=seed), [self.up.affine], builder.mesh.link, matmuls)
         hidden = self._activated(x, factors)._replace(seed=seed)
         del x
-        if parts.overlap.pauses_between_matmuls:
+        if builder.overlap.pauses_between_matmuls:
             yield
 
         def sums(outputs: slice | None) -> Tensor:
             used = matmuls if outputs is None else Grouped(order.ends, kernels, outputs)
-            (x,) = linears(hidden, [self.down.affine._replace(bias=None)], parts.mesh.link, used)
+            (x,) = linears(hidden, [self.down.affine._replace(bias=None)], builder.mesh.link, used)
             x = moved(x, (order, kernels.combine, kernels.gather))
             if (bias := self.down.affine.bias) is None:
                 return x
@@ -65,8 +65,8 @@ class Experts(MLP):
         return sums
 
     def _activated(self, x: Tensor, factors: Tensor) -> Operand:
-        weighted = partial(self._parts.kernels.weighted, self._activation)
-        if not self._parts.selective:
+        weighted = partial(self._builder.kernels.weighted, self._activation)
+        if not self._builder.selective:
             return Operand(weighted(x, factors))
         leaf = factors.detach().requires_grad_()  # the matmul's backward fills its gradient, as it runs this again
         return Operand(Attach.apply(x, factors, lambda: leaf.grad), lambda x: weighted(x, leaf))

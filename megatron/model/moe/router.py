@@ -10,8 +10,8 @@ from domino import Step
 from domino.scheduler import Meeting
 from megatron.batch import Batch
 from megatron.fused.expert_reference import Rule, count
+from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context
-from megatron.model.parts import Parts
 from megatron.parallel.shards import ShardedModule
 from megatron.spec.experts import MoeSpec
 
@@ -20,20 +20,22 @@ TIE = 2**-15  # weights that differ by less than this share count as equal, sinc
 
 
 class Router(ShardedModule):
-    def __init__(self, parts: Parts, spec: MoeSpec) -> None:
+    def __init__(self, builder: ModelBuilder, spec: MoeSpec) -> None:
         super().__init__()
-        self._parts, self._moe, self.layer, self.experts = parts, parts.config.moe, spec.layer.depth, spec.count
-        self.weight = self.declare(parts.mesh.position.place([spec.router()]), parts.dtype, parts.mesh.device)
-        biases = parts.mesh.position.place(spec.biases())
-        self.bias = self.declare(biases, parts.dtype, parts.mesh.device) if biases else None
-        self.expert_bias = self.keep(parts.mesh.position.place(spec.buffers()), parts.wide_dtype, parts.mesh.device)
-        asked = {None: parts.dtype, "fp32": torch.float32, "fp64": torch.float64}[self._moe.moe_router_dtype]
-        self._dtype = torch.promote_types(asked, parts.dtype)
+        self._builder, self._moe, self.layer, self.experts = builder, builder.config.moe, spec.layer.depth, spec.count
+        self.weight = self.declare(builder.mesh.position.place([spec.router()]), builder.dtype, builder.mesh.device)
+        biases = builder.mesh.position.place(spec.biases())
+        self.bias = self.declare(biases, builder.dtype, builder.mesh.device) if biases else None
+        self.expert_bias = self.keep(
+            builder.mesh.position.place(spec.buffers()), builder.wide_dtype, builder.mesh.device
+        )
+        asked = {None: builder.dtype, "fp32": torch.float32, "fp64": torch.float64}[self._moe.moe_router_dtype]
+        self._dtype = torch.promote_types(asked, builder.dtype)
         self._rule = Rule.of(self._moe)
         self._noise: Tensor | None = None
         if self._moe.moe_router_force_load_balancing:
-            tokens = parts.config.run.micro_batch_size * parts.model.seq_length
-            self._noise = _noise(tokens, spec.count, parts.mesh.dp.rank, parts.mesh.device)
+            tokens = builder.config.run.micro_batch_size * builder.model.seq_length
+            self._noise = _noise(tokens, spec.count, builder.mesh.dp.rank, builder.mesh.device)
 
     def forward(self, x: Tensor, places: Tensor, context: Context) -> Step[tuple[Tensor, Tensor, Tensor]]:
         """Each token's experts and weights, [tokens, k], and each expert's count. A dropped choice is `experts`."""
@@ -44,12 +46,12 @@ class Router(ShardedModule):
         logits = logits.to(torch.promote_types(self._dtype, torch.float32))
         if self._noise is not None:  # the gradient passes straight through, so backward does its usual work
             logits = logits - logits.detach() + self._noise.index_select(0, places % len(self._noise))
-        choices, weights, counts = self._parts.kernels.experts.route(logits, self.expert_bias, self._rule)
+        choices, weights, counts = self._builder.kernels.experts.route(logits, self.expert_bias, self._rule)
 
         if balance := shared.auxiliary.get("routers"):
             weights = balance.watch(self.layer, logits, choices, weights, places)
         # What is dropped depends on the rest of the micro-batch, and a whole file's loss must not.
-        dropless = self._parts.config.run.full_validation and not shared.training
+        dropless = self._builder.config.run.full_validation and not shared.training
         if moe.moe_expert_capacity_factor is not None and not dropless:
             if context.slice.index == 0:
                 decide = partial(self._within_capacity, shared.batch)
@@ -60,7 +62,7 @@ class Router(ShardedModule):
             counts = count(choices, self.experts)
         if balance:
             balance.count_load(self.layer, choices, places)
-        return choices, weights.to(self._parts.wide_dtype), counts
+        return choices, weights.to(self._builder.wide_dtype), counts
 
     def _within_capacity(self, batch: Batch, routings: list[Routing]) -> list[Tensor]:
         """Each expert keeps the whole micro-batch's largest weights; of equal ones, the earlier tokens'.
@@ -72,7 +74,7 @@ class Router(ShardedModule):
         table = routings[0][2].new_zeros(len(real), self.experts)
         for places, choices, weights in routings:
             table[places.unsqueeze(1), choices] = weights
-        table = self._parts.mesh.sum_over_tokens(table).masked_fill(~real, 0)
+        table = self._builder.mesh.sum_over_tokens(table).masked_fill(~real, 0)
         fair_share = (real.sum() * moe.moe_router_topk).double() / self.experts
         capacity = (fair_share * moe.moe_expert_capacity_factor).ceil().clamp(1, len(real)).long()
         last = table.sort(dim=0, descending=True).values.index_select(0, capacity.view(1) - 1)

@@ -19,10 +19,10 @@ from domino import Group, Step
 from domino.linear import Operand
 from megatron.batch import Batch
 from megatron.errors import UserError
+from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context, Shared
 from megatron.model.head import TokenLoss, checked_losses
 from megatron.model.own.stock import StockParts
-from megatron.model.parts import Parts
 from megatron.model.recipe import run_own
 from megatron.model.sublayer import SublayerModule
 
@@ -36,22 +36,24 @@ State = dict[tuple[nn.Module, str], Any]  # buffers and plain numbers, by their 
 
 
 class Trial:
-    def __init__(self, parts: Parts, blocks: Mapping[str, nn.Module], stock: StockParts, part: str = "block") -> None:
-        self._parts, self._blocks, self._stock, self._part = parts, blocks, stock, part
+    def __init__(
+        self, builder: ModelBuilder, blocks: Mapping[str, nn.Module], stock: StockParts, part: str = "block"
+    ) -> None:
+        self._builder, self._blocks, self._stock, self._part = builder, blocks, stock, part
         self._all, self._random = nn.ModuleList(blocks.values()), torch.Generator().manual_seed(0)
-        self._shape = ROWS, min(parts.model.seq_length, LONGEST)
+        self._shape = ROWS, min(builder.model.seq_length, LONGEST)
         self._calls: list[list[nn.Module]] = []  # the sublayers that each slice of the last run called
         self._sites: set[str] = set()  # where the last run drew random numbers
         self._changed: list[tuple[nn.Module, str]] = []  # the state that runs have changed
-        recomputes = parts.config.parallel.recompute_granularity is not None
-        self._runs_in_parts = parts.mesh.world.size > 1 or parts.overlap.split[0] != "none" or recomputes
+        recomputes = builder.config.parallel.recompute_granularity is not None
+        self._runs_in_parts = builder.mesh.world.size > 1 or builder.overlap.split[0] != "none" or recomputes
 
     @classmethod
-    def of_loss(cls, parts: Parts, loss: TokenLoss) -> "Trial":
-        return cls(parts, {"the loss": _LossAsBlock(loss, parts.wide_dtype)}, StockParts(), "loss")
+    def of_loss(cls, builder: ModelBuilder, loss: TokenLoss) -> "Trial":
+        return cls(builder, {"the loss": _LossAsBlock(loss, builder.wide_dtype)}, StockParts(), "loss")
 
     def run(self) -> None:
-        x = self._noise(*self._shape, self._parts.model.hidden_size).mul(SMALL).to(self._parts.stream_dtype)
+        x = self._noise(*self._shape, self._builder.model.hidden_size).mul(SMALL).to(self._builder.stream_dtype)
         with self._disguised():
             self._check(x)
             self._all.eval()
@@ -90,7 +92,7 @@ class Trial:
             fix = "Use neither a token's index nor their number, and keep no tensor in an attribute between sublayers."
             raise self._refusal(name, f"gives another result when the tokens come in slices. {fix}")
         self._check_calls(calls)
-        if self._part == "block" and self._parts.config.parallel.activation_sharding == "hidden":
+        if self._part == "block" and self._builder.config.parallel.activation_sharding == "hidden":
             own = self._context(0, domino.split(*self._shape, "none")[0], columns=True).residual.own
             expected = {name: own(out.flatten(0, 1)).unflatten(0, self._shape) for name, out in expected.items()}
             if name := self._differing(self._outputs(x, columns=True), expected):
@@ -111,8 +113,8 @@ class Trial:
 
     def _differing(self, found: Outputs, expected: Outputs, tokens: Tensor | None = None) -> str | None:
         """Returns the first layer whose results for these tokens differ by more than rounding explains."""
-        half = self._parts.dtype.itemsize == 2
-        limit = max(4 * torch.finfo(self._parts.dtype).eps, 2e-3)  # a GPU's convolutions round to TF32
+        half = self._builder.dtype.itemsize == 2
+        limit = max(4 * torch.finfo(self._builder.dtype).eps, 2e-3)  # a GPU's convolutions round to TF32
         for name, out in expected.items():
             off = (found[name] - out).norm(dim=2) > limit * out.norm(dim=2)
             # In 16 bits, rounding may flip a choice that the user's code makes for some token.
@@ -133,7 +135,7 @@ class Trial:
                 outputs.append(out.detach().double().unflatten(0, context.slice.shape))
             return outputs
 
-        mesh = self._parts.mesh
+        mesh = self._builder.mesh
         with self._state_kept(aged), self._stock if mesh.tp.size * mesh.ep.size > 1 else nullcontext():
             try:
                 results = domino.run([through(context) for context in contexts])
@@ -146,14 +148,14 @@ class Trial:
 
     def _context(self, seed: int, piece: domino.Slice, columns: bool) -> Context:
         """Returns a slice's context on a rank that has all its tokens and, unless `columns` are cut, all of each."""
-        parts = copy(self._parts)
-        parts.mesh, parts.random_sites = copy(parts.mesh), self._sites
-        parts.mesh.cp = Group(None)
-        parts.mesh.tp = parts.mesh.tp if columns else Group(None)
+        builder = copy(self._builder)
+        builder.mesh, builder.random_sites = copy(builder.mesh), self._sites
+        builder.mesh.cp = Group(None)
+        builder.mesh.tp = builder.mesh.tp if columns else Group(None)
         rows, length = self._shape
-        positions = torch.arange(length, device=parts.mesh.device).expand(rows, length)
-        ids = (positions + 1) % parts.model.vocab_size  # a loss may take id 0 for padding
-        return Context(parts, Shared(Batch(ids, ids, torch.ones_like(ids), positions), counters=(seed,)), piece)
+        positions = torch.arange(length, device=builder.mesh.device).expand(rows, length)
+        ids = (positions + 1) % builder.model.vocab_size  # a loss may take id 0 for padding
+        return Context(builder, Shared(Batch(ids, ids, torch.ones_like(ids), positions), counters=(seed,)), piece)
 
     def _stand_in(self, sublayer: SublayerModule, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         """Takes a stock sublayer's place. It still calls the norms in there, which may be the user's."""
@@ -215,7 +217,7 @@ class Trial:
         }
 
     def _noise(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._random, device="cpu").to(self._parts.mesh.device)
+        return torch.randn(shape, generator=self._random, device="cpu").to(self._builder.mesh.device)
 
 
 class _LossAsBlock(nn.Module):

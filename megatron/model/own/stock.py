@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from domino import private
 from megatron.errors import UserError
 from megatron.model.block import ON_BUILD, Block
-from megatron.model.parts import Norm
+from megatron.model.builder import Norm
 from megatron.model.sublayer import SublayerModule
 from megatron.parallel.shards import Records, ShardedModule
 

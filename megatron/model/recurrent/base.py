@@ -12,10 +12,10 @@ from domino.linear import Operand, linears
 from domino.slices import cut, share
 from megatron.config.layout import kv_heads_of
 from megatron.model.attention import uneven_reads
+from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context
 from megatron.model.kernel_check import ROWS, Inputs, Results
 from megatron.model.kernels import Kernels
-from megatron.model.parts import Parts
 from megatron.model.sublayer import SublayerModule
 from megatron.parallel.layers import Parameters, RowLinear
 from megatron.parallel.ulysses import ChannelExchange
@@ -28,13 +28,13 @@ class Recurrent(SublayerModule):
 
     silu = True  # after the convolution
 
-    def __init__(self, parts: Parts, spec: RecurrentSpec, closing_chunks: int | None = None) -> None:
-        super().__init__(parts, spec, closing_chunks)
-        mesh, self._name, self._kernels = parts.mesh, spec.name, parts.kernels.recurrent
-        projections = [Parameters(each, mesh, parts.dtype) for each in spec.projections()]
+    def __init__(self, builder: ModelBuilder, spec: RecurrentSpec, closing_chunks: int | None = None) -> None:
+        super().__init__(builder, spec, closing_chunks)
+        mesh, self._name, self._kernels = builder.mesh, spec.name, builder.kernels.recurrent
+        projections = [Parameters(each, mesh, builder.dtype) for each in spec.projections()]
         self.projections, self._projections = nn.ModuleList(projections), projections
-        self.filters = Parameters(spec.filters(), mesh, parts.dtype)
-        self.out = RowLinear(spec.output(), mesh, parts.dtype)
+        self.filters = Parameters(spec.filters(), mesh, builder.dtype)
+        self.out = RowLinear(spec.output(), mesh, builder.dtype)
 
         self._held = held = share(spec.heads, mesh.tp.size, mesh.tp.rank)  # the heads whose weights this rank has
         by_cp_rank = [held[part.start : part.stop] for part in cut(len(held), mesh.cp.size)]
@@ -47,13 +47,15 @@ class Recurrent(SublayerModule):
             columns = [self._columns(every, heads) for heads in by_cp_rank]
             self._exchange = ChannelExchange(mesh.cp, columns, [len(heads) * spec.width for heads in by_cp_rank])
             self._own_filters = self._columns(spec.filtered(), self._heads)
-        self._pauses = parts.overlap.pauses_between_matmuls
+        self._pauses = builder.overlap.pauses_between_matmuls
 
     def forward(self, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
-        parts = self._parts
-        *inputs, gate = linears(x, [each.affine for each in self._projections], parts.mesh.link, parts.kernels.matmuls)
+        builder = self._builder
+        *inputs, gate = linears(
+            x, [each.affine for each in self._projections], builder.mesh.link, builder.kernels.matmuls
+        )
         del x
         if self._exchange is None:
             if self._pauses:
@@ -68,7 +70,7 @@ class Recurrent(SublayerModule):
         out = yield from self.gate(out, gate)
         del gate
         mixed = Operand(out, seed=context.adapter_seed)
-        return (yield from self.out(mixed, parts.kernels.matmuls, context.residual, self.chunks(context)))
+        return (yield from self.out(mixed, builder.kernels.matmuls, context.residual, self.chunks(context)))
 
     def mix(self, inputs: Sequence[Tensor], earlier: Any, since: Tensor | None) -> tuple[Tensor, Any]:
         """Takes this rank's heads' inputs, each [rows, length, channels], and what the slice before has left, or None.
@@ -119,20 +121,20 @@ class Recurrent(SublayerModule):
             first = start + (read.start - held.start) * block
             found += range(first, first + len(read) * block)
             start += len(held) * block
-        return torch.tensor(found, dtype=torch.int64, device=self._parts.mesh.device)
+        return torch.tensor(found, dtype=torch.int64, device=self._builder.mesh.device)
 
 
 class Scan(Recurrent):
     """One whose heads each have a matrix of state."""
 
-    def __init__(self, parts: Parts, spec: ScanSpec, closing_chunks: int | None = None) -> None:
-        super().__init__(parts, spec, closing_chunks)
-        self.numbers = Parameters(AffineSpec(spec.head_numbers()), parts.mesh, parts.dtype)
-        self.norm = Parameters(spec.norm.parameters(), parts.mesh, parts.dtype)
+    def __init__(self, builder: ModelBuilder, spec: ScanSpec, closing_chunks: int | None = None) -> None:
+        super().__init__(builder, spec, closing_chunks)
+        self.numbers = Parameters(AffineSpec(spec.head_numbers()), builder.mesh, builder.dtype)
+        self.norm = Parameters(spec.norm.parameters(), builder.mesh, builder.dtype)
         self._key_width, self._width, self._epsilon = spec.key_width, spec.width, spec.norm.epsilon
         self._channels = [spec.columns({stem: each}, self._heads) for stem, each in spec.filtered().items()]
         reads = uneven_reads(self._heads, spec.per_key)
-        self._reads = None if reads is None else torch.tensor(reads, device=parts.mesh.device)
+        self._reads = None if reads is None else torch.tensor(reads, device=builder.mesh.device)
 
     def own_numbers(self) -> Tensor:
         """Returns a row for each of the spec's `head_numbers`, with the heads that this rank mixes with."""

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from domino import Step
 from megatron.fused.recurrent_reference import wide
+from megatron.model.builder import ModelBuilder
 from megatron.model.kernel_check import Inputs, Results
 from megatron.model.kernels import Kernels
-from megatron.model.parts import Parts
 from megatron.model.recurrent.base import Scan
 from megatron.spec.delta_net import DeltaNetSpec
 
 
 class DeltaNet(Scan):
-    def __init__(self, parts: Parts, spec: DeltaNetSpec, closing_chunks: int | None = None) -> None:
-        super().__init__(parts, spec, closing_chunks)
+    def __init__(self, builder: ModelBuilder, spec: DeltaNetSpec, closing_chunks: int | None = None) -> None:
+        super().__init__(builder, spec, closing_chunks)
         self._highest_rate = spec.highest_rate
 
     def mix(self, inputs: Sequence[Tensor], earlier: Any, since: Tensor | None) -> tuple[Tensor, Any]:

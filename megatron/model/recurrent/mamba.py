@@ -12,20 +12,20 @@ import domino
 from domino import Step
 from domino.slices import cut
 from megatron.fused.recurrent_reference import recomputed, wide
+from megatron.model.builder import ModelBuilder
 from megatron.model.kernel_check import Inputs, Results
 from megatron.model.kernels import Kernels
-from megatron.model.parts import Parts
 from megatron.model.recurrent.base import Scan
 from megatron.spec.mamba import MambaSpec
 
 
 class Mamba(Scan):
-    def __init__(self, parts: Parts, spec: MambaSpec, closing_chunks: int | None = None) -> None:
-        super().__init__(parts, spec, closing_chunks)
+    def __init__(self, builder: ModelBuilder, spec: MambaSpec, closing_chunks: int | None = None) -> None:
+        super().__init__(builder, spec, closing_chunks)
         self._group_width, self._members = spec.per_key * spec.width, None
-        if _cuts_groups(spec, parts.mesh.tp.size):
+        if _cuts_groups(spec, builder.mesh.tp.size):
             members = [[head // spec.per_key == group for group in range(spec.key_heads)] for head in self._held]
-            self._members = torch.tensor(members, device=parts.mesh.device)
+            self._members = torch.tensor(members, device=builder.mesh.device)
             self._pauses = False  # the norm's sum passes the turn on
 
     def mix(self, inputs: Sequence[Tensor], earlier: Any, since: Tensor | None) -> tuple[Tensor, Any]:
@@ -47,7 +47,7 @@ class Mamba(Scan):
         if self._members is None:
             return self._kernels.gated_norm(out, gate, self.norm.weight, self._group_width, self._epsilon, True)
         squares = torch.where(self._members, recomputed(self._squares, out, gate), 0).sum(1)
-        squares = yield from domino.all_reduce(squares, self._parts.mesh.tp.exact)
+        squares = yield from domino.all_reduce(squares, self._builder.mesh.tp.exact)
         scales = (squares / self._group_width + self._epsilon).rsqrt()
         scales = torch.where(self._members, scales.unsqueeze(1), 0).sum(2, keepdim=True)
         return recomputed(self._scaled, out, gate, scales, self.norm.weight)

@@ -20,7 +20,7 @@ from megatron.spec.schedule import Overlap
 from megatron.spec.sublayers import NormSpec
 
 
-class Parts:
+class ModelBuilder:
     def __init__(self, config: Config, mesh: Mesh, stock_blocks: bool = True) -> None:
         self.config, self.model, self.mesh = config, config.model, mesh
         self.spec, self.overlap = spec_of(config), Overlap(config, mesh.layout)
@@ -41,9 +41,9 @@ class Parts:
 
 
 class Norm(Parameters):
-    def __init__(self, parts: Parts, spec: NormSpec) -> None:
-        super().__init__(spec.parameters(), parts.mesh, parts.dtype)
-        self._kernel, self._spec = parts.kernels.norm, spec
+    def __init__(self, builder: ModelBuilder, spec: NormSpec) -> None:
+        super().__init__(spec.parameters(), builder.mesh, builder.dtype)
+        self._kernel, self._spec = builder.kernels.norm, spec
 
     @property
     def weights(self) -> NormWeights:
@@ -59,10 +59,10 @@ class StreamNorm(Norm):
     Nothing overlaps that gather.
     """
 
-    def __init__(self, parts: Parts, spec: NormSpec) -> None:
-        super().__init__(parts, spec)
-        self._residual = partial(Residual, parts.mesh.tp, parts.config.parallel, hidden=spec.size)
-        self._cut = parts.config.parallel.activation_sharding == "hidden"
+    def __init__(self, builder: ModelBuilder, spec: NormSpec) -> None:
+        super().__init__(builder, spec)
+        self._residual = partial(Residual, builder.mesh.tp, builder.config.parallel, hidden=spec.size)
+        self._cut = builder.config.parallel.activation_sharding == "hidden"
 
     def forward(self, x: Tensor) -> Tensor:
         if not self._cut or x.shape[-1] == self._spec.size:

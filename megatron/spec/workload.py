@@ -11,7 +11,7 @@ from megatron.spec.graphs import uses_graphs
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
     """One micro-batch on one rank. Sizes are in bytes."""
 
     config: Config

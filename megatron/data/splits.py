@@ -1,4 +1,4 @@
-"""Builds the samples of the train, valid and test parts from the data flags. The trainer and dump_samples share it."""
+"""Builds the samples of the train, valid and test splits from the data flags. The trainer and dump_samples use it."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Resume:
     recut: bool = False  # --extend-context
 
 
-class Parts:
+class DataSplits:
     """`tokenizer` is needed for mock data only, and `dp_size` for the cyclic sampler only."""
 
     def __init__(
