@@ -157,14 +157,15 @@ def wanted_connections(config: Config, old_gpu: bool) -> str | None:
 
     With 1, kernels start in launch order, so a collective starts before the matmul that overlaps it. But then
     the gathers of ZeRO 3 and the experts' all-to-alls queue behind unrelated work, and they need several.
-    CUDA graphs were timed with CUDA's default, and get that.
+    A CUDA graph keeps no order of launches, so other jobs that are replayed get CUDA's default.
     """
     parallel, layout = config.parallel, Layout.of(config, config.world_size)
-    if not old_gpu or uses_graphs(config):
+    if not old_gpu:
         return None
     if parallel.zero_stage == 3 or layout.size(layout.dispatch_axes) > 1:
         return "32"
-    return "1" if parallel.tensor_model_parallel_size * parallel.context_parallel_size > 1 else None
+    sliced = parallel.tensor_model_parallel_size * parallel.context_parallel_size > 1
+    return "1" if sliced and not uses_graphs(config) else None
 
 
 def prepare_cuda(config: Config, env: MutableMapping[str, str], old_gpu: bool) -> None:

@@ -243,7 +243,7 @@ def test_the_plan_has_the_state_to_the_byte_and_estimates_the_update(pool, world
 
 @pytest.mark.parametrize("flag", ["--muon-tp-mode blockwise", "--muon-scalar-optimizer lion"])
 def test_what_muon_lacks_is_refused_only_with_muon(flag):
-    assert f"{flag} is not supported" in refusal(f"{MUON} {flag}")
+    assert f"{flag} is not supported" in refusal(f"{MUON} {flag} --tensor-model-parallel-size 2", 2)
     assert f"{flag.split()[0]} (not Muon)" in notices(job(flag))[0]
 
 

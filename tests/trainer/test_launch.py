@@ -96,9 +96,10 @@ def test_two_ranks_on_one_gpu_are_refused():
 @pytest.mark.parametrize(
     ("flags", "old_gpu", "connections"),
     [
-        ("--tensor-model-parallel-size 2", True, "1"),
-        ("--context-parallel-size 2", True, "1"),
-        ("--tensor-model-parallel-size 2", False, None),
+        ("--tensor-model-parallel-size 2 --cuda-graphs off", True, "1"),
+        ("--context-parallel-size 2 --cuda-graphs off", True, "1"),
+        ("--tensor-model-parallel-size 2", True, None),
+        ("--tensor-model-parallel-size 2 --cuda-graphs off", False, None),
         ("--tensor-model-parallel-size 2 --zero-stage 3", True, "32"),
         ("--num-experts 4 --expert-model-parallel-size 2", True, "32"),
         ("", True, None),
@@ -113,7 +114,7 @@ def test_cuda_variables_follow_the_layout(flags, old_gpu, connections):
 
 
 def test_the_users_variables_stay_and_a_conflict_is_pointed_out():
-    config = parse([*TINY, "--tensor-model-parallel-size", "2", "--deterministic-mode"], 2)
+    config = parse([*TINY, "--tensor-model-parallel-size", "2", "--deterministic-mode", "--cuda-graphs", "off"], 2)
     env = {"CUDA_DEVICE_MAX_CONNECTIONS": "8", "NCCL_LAUNCH_ORDER_IMPLICIT": "0"}
     startup.prepare_cuda(config, env, True)
     assert (env["CUDA_DEVICE_MAX_CONNECTIONS"], env["NCCL_LAUNCH_ORDER_IMPLICIT"]) == ("8", "0")
