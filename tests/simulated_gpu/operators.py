@@ -42,6 +42,8 @@ class Values(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+            return func(*args, **kwargs)  # DTensor works out shapes on tensors that only claim to be on a GPU
         if any(kind.__name__ in WRAPPERS for kind in types):
             return NotImplemented  # the subclass unwraps its tensors, and the operator comes here again
         if func.namespace in MADE_OF_OPERATORS and "cuda" in device_types((*args, *kwargs.values())):
