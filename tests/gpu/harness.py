@@ -75,9 +75,12 @@ class Run:
 
     @property
     def chosen_split(self):
-        """The flag that names the split which the job has chosen by timing, or nothing if it has timed none."""
-        words = self.output.partition("--input-split-dim auto: ")[2].split()
-        return f"--input-split-dim {words[0].replace('unsplit', 'none')}" if words else ""
+        """The flags that name what the job has chosen by timing, or nothing if it has timed nothing."""
+        chosen = self.output.partition("--input-split-dim auto: ")[2].partition(" (")[0]
+        if not chosen:
+            return ""
+        dim = chosen.replace(",", " ").split()[0].replace("unsplit", "none")
+        return f"--input-split-dim {dim} --pair-micro-batches {'on' if 'paired' in chosen else 'off'}"
 
     @property
     def replayed(self):
