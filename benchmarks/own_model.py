@@ -112,7 +112,8 @@ def load(args: argparse.Namespace, mesh: Mesh) -> dict[str, Any]:
 def adapted_engine(folder: str, args: argparse.Namespace, mesh: Mesh) -> Engine:
     """Returns the trainer's engine with the model in `folder`, and new adapters."""
     source = open_existing(folder)
-    flags = f"--num-layers 1 --hidden-size {args.hidden_size} --num-attention-heads {source.model.num_attention_heads}"
+    flags = f"--num-layers {args.num_layers} --hidden-size {args.hidden_size}"
+    flags += f" --num-attention-heads {source.model.num_attention_heads}"
     flags += f" --seq-length {args.seq_length} --max-position-embeddings {args.seq_length} --lora-rank {RANK}"
     flags += f" --micro-batch-size {args.micro_batch_size} --tensor-model-parallel-size {mesh.tp.size} --lora-alpha 8"
     config = job.configure(flags.split(), mesh.world.size)
@@ -241,9 +242,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         private_link.launch(__file__, argv, ranks, private=limited)
     if limited and not private_link.is_private():
         raise UserError("a limited link must be private: start this with python, not with torchrun, or use --link inf.")
-    # The trainer's start-up gives the device and the groups. Its model is never built.
-    unused = f"--num-layers 1 --hidden-size {HEAD_WIDTH * ranks} --num-attention-heads {ranks} --micro-batch-size 1"
-    flags = f"{unused} --seq-length 8 --max-position-embeddings 8 --tensor-model-parallel-size {ranks}"
+    # The trainer's start-up gives the device and the groups, whose layout lists the layers.
+    unused = f"--hidden-size {HEAD_WIDTH * ranks} --num-attention-heads {ranks} --micro-batch-size 1 --seq-length 8"
+    flags = f"{unused} --num-layers {args.num_layers} --max-position-embeddings 8 --tensor-model-parallel-size {ranks}"
     config = job.configure(flags.split(), ranks)
     mesh = Mesh(config, startup.start(config))
     results = measure(args, mesh)
