@@ -121,8 +121,11 @@ def test_every_key_that_transformers_saves_is_used_or_harmless(family):
         if (family, alias) in (("ernie4_5_moe", "num_mtp_layers"), ("glm4_moe_lite", "head_dim")):
             continue  # the first is not trained, and the second is refused unless it equals its key
         for name in (alias, key):
-            value = 2 * config.get(key, config.get(alias))
-            theirs = transformers.AutoConfig.for_model(**config | {name: value})
+            usual = config.get(key, config.get(alias))
+            value = ["full_attention", *usual[1:]] if key == "layer_types" else 2 * usual  # one for each layer
+            # Infinity is spelled in JSON in a way that only transformers' own reader of files undoes.
+            readable = {other: each for other, each in config.items() if other != "time_step_limit"}
+            theirs = transformers.AutoConfig.for_model(**readable | {name: value})
             resolved = {other: each for other, each in config.items() if other != alias} | {key: getattr(theirs, key)}
             assert model_of(config | {name: value}) == model_of(resolved), name
 

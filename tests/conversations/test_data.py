@@ -153,7 +153,8 @@ def test_memory_does_not_grow_with_the_conversations(tmp_path, tokenizer, monkey
         return most
 
     peak(10)
-    assert peak(24_000) - peak(4_000) < 4 * 20_000
+    # Under four bytes a conversation, over enough of them that the 100 kB by which peaks vary do not count.
+    assert peak(84_000) - peak(4_000) < 4 * 80_000
 
 
 def test_megatrons_command_line_has_megatrons_meaning(tmp_path, tokenizer):

@@ -8,8 +8,7 @@ from megatron.checkpoint.hf.families.gemma import GEMMA3
 from megatron.checkpoint.hf.families.glm import GLM4, GLM4_MOE, GLM4_MOE_LITE
 from megatron.checkpoint.hf.families.gpt2 import GPT2
 from megatron.checkpoint.hf.families.gpt_oss import GPT_OSS
-from megatron.checkpoint.hf.families.granite import GRANITE
-from megatron.checkpoint.hf.families.granite_hybrid import GRANITE_HYBRID
+from megatron.checkpoint.hf.families.granite import GRANITE, GRANITE_HYBRID
 from megatron.checkpoint.hf.families.lfm import LFM2, LFM2_MOE
 from megatron.checkpoint.hf.families.llama import LLAMA
 from megatron.checkpoint.hf.families.minimax import MINIMAX_M2
