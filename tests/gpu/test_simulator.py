@@ -22,15 +22,17 @@ def wait_between_streams(right):
 
 
 def reuse_of_memory(right):
-    x, y, side = torch.ones(8, device="cuda"), torch.zeros(8, device="cuda"), torch.cuda.Stream()
+    """`x` is the only large tensor that comes and goes, so the next one takes its place, whatever ran before."""
+    torch.cuda.empty_cache()
+    x, y, side = torch.ones(2**20, device="cuda"), torch.zeros(8, device="cuda"), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         for _ in range(20):
-            y += x
+            y += x[:8]
     if right:
         x.record_stream(side)
     del x
-    torch.full((8,), 5.0, device="cuda")
+    torch.full((2**20,), 5.0, device="cuda")
     torch.cuda.synchronize()
     return y[0].item() == 20
 
