@@ -7,7 +7,7 @@ Rounds are captured one by one, and not as they follow each other in a step. So 
 micro-batch, that micro-batch's earlier tasks are captured once more, in graphs that are never replayed.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -30,6 +30,12 @@ from megatron.spec.schedule import Split
 Around = Callable[[Hashable, Callable[[], Owner]], AbstractContextManager]
 
 
+def weights_changed(builder: ModelBuilder, store: Store) -> None:
+    """Has the next pass gather and quantise the weights again, as the first pass after an update does."""
+    store.master_changed(copied=True)
+    builder.kernels.weights_changed()
+
+
 class Captures:
     def __init__(
         self,
@@ -49,7 +55,9 @@ class Captures:
         self._inputs: dict[int, MicroBatch] = {}  # by slot
         self._draws: dict[tuple[int, int, bool], Draws] = {}
         self._streams: dict[Hashable, Tensor] = {}
-        self._names: dict[int, list[tuple[Hashable, int]]] = {}
+        self._names: dict[int, list[tuple[Hashable, int]]] = {}  # by the count of micro-batches
+        # Every step looks its graphs up by name, and a bare object is far quicker to hash than a round.
+        self._name_of: defaultdict[tuple[Round, bool], Hashable] = defaultdict(object)
         self._refreshes = bool(builder.config.compute.fp8_format) or any(each.stage for each in store.every_bucket)
         self._sums = any(bucket.shards.size * bucket.replicas.size > 1 for bucket in store.buckets)
 
@@ -104,8 +112,7 @@ class Captures:
     ) -> Iterator[tuple[Round, int | None]]:
         """Yields the first round of each name with its place, and with no place those that must run before it."""
         rounds = self._rounds(count)
-        self._store.master_changed(copied=True)
-        self._builder.kernels.weights_changed()
+        weights_changed(self._builder, self._store)
         for index, (current, name) in enumerate(zip(rounds, names)):
             # Later rounds must find the weights gathered and quantised, so a round that does that always runs.
             if name not in done or any(task.first for task in self._plain(current).tasks):
@@ -156,7 +163,7 @@ class Captures:
             lasts = {kind: index for index, kind in enumerate(kinds)} if self._mesh.world.size > 1 else {}
             totals = Counter(kinds)
             weights = [totals[kind] if lasts.get(kind) == index else 0 for index, kind in enumerate(kinds)]
-            self._names[count] = [((self, each, weight > 0), weight) for each, weight in zip(rounds, weights)]
+            self._names[count] = [(self._name_of[each, weight > 0], weight) for each, weight in zip(rounds, weights)]
         return self._names[count]
 
     def _make_inputs(self, current: Round) -> None:

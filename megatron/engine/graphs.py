@@ -21,7 +21,7 @@ from domino.graph_memory import Moved
 from domino.graphs import Recorder
 from domino.group import backend_of
 from megatron.batch import Batch
-from megatron.engine.captures import Captures
+from megatron.engine.captures import Captures, weights_changed
 from megatron.engine.documents import DocumentPadding
 from megatron.engine.passes import MicroBatch, Passes, Totals, for_training
 from megatron.errors import summary
@@ -190,7 +190,7 @@ class Graphs:
                     passes = Passes(
                         self._builder, self._model, self._store, split, Totals(self._model, self._mesh.device)
                     )
-                    self._weights_changed()
+                    weights_changed(self._builder, self._store)
                     expected.append(self._outcome(partial(passes.run, micro_batches)))
                     self._captures[self._way(few[0], split)] = Captures(
                         self._builder, self._model, self._store, self._recorder, split, micro_batches[0], passes.draws
@@ -263,17 +263,14 @@ class Graphs:
             self._mesh.link.unfinished = unfinished
             return f"the capture failed ({summary(error)})"
         finally:
-            self._weights_changed()  # the host thinks that they were gathered and quantised, but nothing has run
+            # The host thinks that they were gathered and quantised, but nothing has run.
+            weights_changed(self._builder, self._store)
         return None
 
     def _abandon(self) -> None:
         self._mesh.link.deferred.tasks.clear()
         self._store.abandon()
         self._builder.kernels.pass_ended()
-
-    def _weights_changed(self) -> None:
-        self._store.master_changed(copied=True)
-        self._builder.kernels.weights_changed()
 
     def _outcome(self, run: Callable[[], Totals]) -> list[Tensor]:
         """Returns the loss, and of each bucket's gradient the norm and a sample: a whole copy might not fit."""

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from domino.group import backend_of
+from domino.private import with_timeout
 from domino.slices import SplitDim
 from domino.trace import Trace
 from domino.tuner import slowest, timed
@@ -162,7 +163,8 @@ class Trials:
         options.config.min_ctas, options.config.max_ctas = 1, max_ctas
         layout = self.mesh.layout
         partition = [list(ranks) for ranks in layout.groups(layout.dispatch_axes if axis == "ep" else (axis,))]
-        own, _ = dist.new_subgroups_by_enumeration(partition, pg_options=options)
+        timeout = self.mesh.timeout
+        own, _ = dist.new_subgroups_by_enumeration(partition, timeout, pg_options=with_timeout(options, timeout))
         dist.all_reduce(torch.zeros(1, device=self.mesh.device), group=own)  # the first operation blocks the host
         return own
 

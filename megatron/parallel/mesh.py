@@ -44,7 +44,7 @@ class Mesh:
         self.position = Position.of(layout, self.rank)
         self.options = nccl_options(replace(config.parallel, high_priority_stream_groups=high_priority_groups(config)))
         # The back end's own timeout is the last resort: the trainer's monitor explains a hang before it.
-        self._timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes, seconds=30)
+        self.timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes, seconds=30)
         self._data_groups: dict[tuple[tuple[int, ...], ...], Group] = {}
         self.world = Group(None if alone else dist.group.WORLD, self.link, "world")
         self.groups = [self.world]
@@ -135,8 +135,8 @@ class Mesh:
         own = None
         for ranks in partition:
             if len(ranks) > 1:
-                options = private.with_timeout(self.options(name), self._timeout)
-                made = dist.new_group(sorted(ranks), self._timeout, pg_options=options, group_desc=name)
+                options = private.with_timeout(self.options(name), self.timeout)
+                made = dist.new_group(sorted(ranks), self.timeout, pg_options=options, group_desc=name)
                 own = made if self.rank in ranks else own
         group = Group(own, self.link, name)
         if own is not None:

@@ -14,6 +14,7 @@ from megatron.diagnostics.overlap_trace import TRACED_STEPS, OverlapTrace
 from megatron.engine.auto_split import race
 from megatron.engine.trials import Setting, Trials, candidates
 from megatron.errors import UserError
+from megatron.launch.startup import backend_timeout
 from megatron.trainer.main import main
 from tests.ranks import Ranks
 from tests.trainer.jobs import TINY, TP2, curve, flags, rows
@@ -114,7 +115,8 @@ def compare(argv, limits=()):
             return 5.0
         return 6.0 if setting.muted else 7.5 if setting.max_ctas == 8 else 8.0 if setting == SEQ else 12.0
 
-    def limited(partition, pg_options):
+    def limited(partition, timeout, pg_options):
+        assert timeout == backend_timeout(parse(argv, dist.get_world_size()))
         made[pg_options.config.max_ctas], others = make(partition)
         return made[pg_options.config.max_ctas], others
 

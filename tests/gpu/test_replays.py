@@ -2,16 +2,14 @@
 
 import json
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 
 from megatron.api import Recipe
-from megatron.tools.selfcheck import compare
-from megatron.tools.selfcheck.compare import FAMILIES, LLAMA, Case, random_batches
+from megatron.tools.selfcheck.compare import FAMILIES, LLAMA, Case
 from tests.gpu.harness import GPT, JOB, assert_same_curve
-from tests.parallel.exact import BOTH_SPLITS, CP, TP, assert_match
+from tests.parallel.exact import BOTH_SPLITS, CP, TP, assert_match, run_scattered, scattered_positions
 from tests.ranks import RankFailed
 
 BATCH, SEQ = BOTH_SPLITS["batch"], BOTH_SPLITS["seq"]
@@ -36,23 +34,11 @@ def test_replays_match_one_process(gpus, layout, micro_batches):
     assert [outcome.graphs for outcome in outcomes] == ["replayed"] * 2
 
 
-def scattered(*args):
-    def positions(batch):
-        return (batch.tokens + batch.labels) % batch.tokens.shape[1]
-
-    return [replace(batch, position_ids=positions(batch), own_positions=True) for batch in random_batches(*args)]
-
-
-def run_scattered(case, mesh):
-    with mock.patch.object(compare, "random_batches", scattered):
-        return compare.run_engine(case, mesh)
-
-
 def test_a_replay_rotates_by_each_batchs_own_positions(gpus):
     case = Case(2, f"{LLAMA} {TP} 2 --num-layers 1")
     outcomes = gpus.on_mesh(run_scattered, case)
     assert outcomes[0].graphs == "replayed"
-    with mock.patch.object(compare, "random_batches", scattered):
+    with scattered_positions():
         assert_match(case, outcomes)
 
 

@@ -3,13 +3,16 @@
 import contextlib
 import gc
 import itertools
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from megatron.parallel.mesh import Mesh
-from megatron.tools.selfcheck.compare import CPU, errors, run_engine, run_oracle
+from megatron.tools.selfcheck import compare
+from megatron.tools.selfcheck.compare import CPU, errors, random_batches, run_engine, run_oracle
 from tests.ranks import Ranks
 
 TOLERANCE = 1e-9
@@ -75,6 +78,20 @@ def _on_mesh(fn, case, config, args):
     del mesh
     gc.collect()  # a group's threads live until the last reference to it goes
     return result
+
+
+def scattered_positions():
+    """Within this context, the engine's and the oracle's batches have positions of their own, in no order."""
+
+    def scattered(batch):
+        return replace(batch, position_ids=(batch.tokens + batch.labels) % batch.tokens.shape[1], own_positions=True)
+
+    return mock.patch.object(compare, "random_batches", lambda *args: list(map(scattered, random_batches(*args))))
+
+
+def run_scattered(case, mesh):
+    with scattered_positions():
+        return run_engine(case, mesh)
 
 
 def assert_match(case, outcomes):

@@ -1,6 +1,5 @@
 """A user's block, loss and positions, on real ranks."""
 
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -13,7 +12,7 @@ from megatron.api import Block, Recipe, UserError
 from megatron.engine.step import Engine
 from megatron.tools.selfcheck import compare
 from megatron.tools.selfcheck.compare import LATENT, LLAMA, RATES, Case, copies, random_batches
-from tests.parallel.exact import CP, PP, SPLITS, TP, assemble, assert_match
+from tests.parallel.exact import CP, PP, SPLITS, TP, assemble, assert_match, run_scattered, scattered_positions
 
 SEQ, HIDDEN = SPLITS["seq2"], f"{TP} 2 --activation-sharding hidden"
 
@@ -52,24 +51,12 @@ def test_the_obvious_block_is_the_stock_model(pool, layout):
     assert_match(case, pool.run(run_obvious, case))
 
 
-def scattered(*args):
-    def positions(batch):
-        return (batch.tokens + batch.labels) % batch.tokens.shape[1]
-
-    return [replace(batch, position_ids=positions(batch), own_positions=True) for batch in random_batches(*args)]
-
-
-def run_scattered(case, mesh):
-    with mock.patch.object(compare, "random_batches", scattered):
-        return compare.run_engine(case, mesh)
-
-
 @pytest.mark.parametrize("layout", [f"{LLAMA} {CP} 2 {SEQ}", slow(f"{LATENT} {TP} 2")])
 def test_rope_rotates_by_a_datasets_positions(pool, layout):
     case = Case(2, layout)
     outcomes = pool.run(run_scattered, case)
     assert outcomes[0].numbers["loss"] != pytest.approx(compare.run_oracle(case).numbers["loss"], rel=1e-6)
-    with mock.patch.object(compare, "random_batches", scattered):
+    with scattered_positions():
         assert_match(case, outcomes)
 
 
