@@ -27,10 +27,10 @@ class Booking(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One collective, send or receive."""
+    """One collective, send, receive, or copy between the device and its host."""
 
-    number: int
-    kind: str  # all_reduce, all_gather, reduce_scatter, all_to_all, send or receive
+    number: int  # copies count down from -1
+    kind: str  # all_reduce, all_gather, reduce_scatter, all_to_all, send, receive, to_host or to_device
     group: str
     ranks: tuple[int, ...]
     bytes: int  # of the whole tensor: the result of a gather, the input of anything else
@@ -62,6 +62,7 @@ class Link:
         self.timed = False
         self.observers: list[Callable[[Event, Launch | None], None]] = []
         self.launched = 0
+        self._copies = 0
         self.unfinished = 0
         self.waiting: Launch | None = None
         self.place: Place = (None, "")
@@ -125,6 +126,15 @@ class Link:
         launch = Launch(self.launched, kind, group, ranks, size, *self.place, self.backward, self.paired_forward)
         self.launched += 1
         self.unfinished += 1
+        if self.observers:
+            self._tell("launch", launch)
+        return launch
+
+    def record_copy(self, kind: str, size: int) -> Launch:
+        """Ranks may differ in their copies, so a copy takes no place in the order of launches."""
+        self._copies += 1
+        self.unfinished += 1
+        launch = Launch(-self._copies, kind, "host", (), size, *self.place, self.backward, self.paired_forward)
         if self.observers:
             self._tell("launch", launch)
         return launch

@@ -11,7 +11,7 @@ from megatron.config import Config
 from megatron.config.flag import flag, flags_of, option, quoted
 from megatron.config.layout import Axes, Layout
 from megatron.errors import UserError, summary
-from megatron.planner.gpus import GPUS, gpu_named, memory_gib
+from megatron.planner.gpus import GPUS, HOST_BANDWIDTH, PCIE_4, gpu_named, memory_gib
 
 USUAL_GPU = "H100"
 LARGEST_FILE = 2**16
@@ -51,6 +51,7 @@ class Cluster:
     gpus_per_node: int = flag(8, "Ranks that the faster link joins.", least=1)
     intra_node_bandwidth: float | None = _speed("Bus bandwidth in a node.", default=None)
     inter_node_bandwidth: float | None = _speed("Bus bandwidth between nodes, for each GPU.", default=None)
+    host_bandwidth: float | None = _speed("Of a GPU's copies to and from its host, each way.", default=None)
     send_speedup: float = _speed("Of a send in one direction, over the bus bandwidth.", default=1.0)
     copy_bandwidth: float = _speed("Compute loses the time that copying a collective's bytes takes at this rate.")
     latency_us: float = flag(10.0, "Of a collective, for each node that it spans.", least=0, most=1e9)
@@ -99,6 +100,11 @@ class Cluster:
         """Seconds from one pipeline stage to the next, on the slowest such hop."""
         rate = self._rates[layout.world_size > self.gpus_per_node] * self.send_speedup
         return self.latency_us / 1e6 + sent / rate
+
+    def host_copy(self, size: float) -> float:
+        """Returns the seconds in which `size` bytes go to the host or come from it. Both directions run at once."""
+        usual = HOST_BANDWIDTH.get(gpu_named(self.name) or "", PCIE_4) if self.on_gpu else self.memory_bandwidth / 2
+        return size / (self.host_bandwidth or usual) / 1e9
 
     @property
     def _rates(self) -> tuple[float, float]:

@@ -57,6 +57,11 @@ GPUS = {
     "RTX 3090": Gpu(24, 71, 936, 0.7, PCIE_3, 1),
     "RTX 3080": Gpu(10, 60, 760, 0.7, PCIE_3, 1),
 }
+# The GB/s of copies to and from the host, each way, while both run. A GPU that is not named here has PCIe 4.
+HOST_BANDWIDTH = {
+    **dict.fromkeys(("GB300", "GB200", "GH200"), 150),
+    **dict.fromkeys((name for name in GPUS if name.startswith(("B", "H", "RTX PRO", "RTX 5"))), PCIE_5),
+}
 # Words that make another GPU, or only a part of one, of a known name.
 VARIANTS = {"MIG", "TI", "SUPER", "D", "LAPTOP"}
 

@@ -16,7 +16,7 @@ static const size_t MOST_MOVED_WITHOUT_VALUES = 1 << 20;
 static const int MAPPING = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 static auto& regions = *new std::map<char*, Region>;
-static size_t used_bytes;
+static size_t used_bytes, registered_bytes;
 // An operator's own copies on the device are left to the closure that computes its result.
 static thread_local bool inside_operator;
 
@@ -70,6 +70,23 @@ cudaError_t cudaFree(void* pointer) {
 }
 
 cudaError_t cudaFreeHost(void* pointer) { return cudaFree(pointer); }
+
+cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned) {
+  Guard guard(lock);
+  if (auto error = refuse_during_capture("cudaHostRegister")) return error;
+  const char* most = getenv("SIMGPU_PINNED_BYTES");
+  if (most && registered_bytes + bytes > strtoull(most, nullptr, 10)) return last_error = cudaErrorMemoryAllocation;
+  registered_bytes += bytes;
+  regions[(char*)pointer] = {bytes, cudaMemoryTypeHost};
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* pointer) {
+  Guard guard(lock);
+  if (auto error = refuse_during_capture("cudaHostUnregister")) return error;
+  registered_bytes -= regions.extract((char*)pointer).mapped().bytes;
+  return cudaSuccess;
+}
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   *free = MEMORY_BYTES - used_bytes;
