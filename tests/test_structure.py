@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from megatron.config.model.hybrid import KINDS
+
 ROOT = Path(__file__).parents[1]
 SOURCES = {
     path.relative_to(ROOT): ast.parse(path.read_text())
@@ -53,6 +55,45 @@ def test_each_folder_is_small_and_says_its_job():
     assert {folder: count for folder, count in sizes.items() if count > 21} == {}
     assert [path for folder in sizes if (path := folder / "__init__.py") not in SOURCES] == []
     assert [path for path, tree in SOURCES.items() if not ast.get_docstring(tree)] == []
+
+
+# What names each kind of sublayer in code: a word in an identifier, or one of its flags in a string.
+KIND_NAMES = {
+    "latent": ("(?<!moe_)latent|[qv]_lora_rank|(qk|v|emb)_head_dim", "multi.latent.attention|[qv].lora.rank"),
+    "delta_net": ("delta_?net|linear_(num|key|value|conv|allow|attention)", "delta_net|linear.(num|key|value|conv)"),
+    "mamba": ("mamba", "mamba[-_][a-z]"),
+    "short_conv": ("short_?conv", "short_conv|short-conv"),
+}
+# Beside a kind's own files, these may name it: the table of kinds, the oracle and its cases, and the families.
+KNOW_EVERY_KIND = (
+    "megatron/config/model/hybrid.py",
+    "megatron/tools/selfcheck/",
+    "megatron/checkpoint/hf/families/",
+    "megatron/checkpoint/hf/hybrid.py",
+    "megatron/checkpoint/megatron_lm/attention.py",
+    "megatron/checkpoint/versions.py",  # the flags that an earlier release knew
+)
+
+
+def names_kind(tree, kind):
+    in_identifier, in_string = KIND_NAMES[kind]
+    for node in ast.walk(tree):
+        for field, value in ast.iter_fields(node):
+            pattern = in_string if field == "value" else f"(?i){in_identifier}"
+            if isinstance(value, str) and re.search(pattern, value):
+                return True
+    return False
+
+
+@pytest.mark.parametrize("kind", KIND_NAMES)
+def test_only_its_own_files_name_a_kind_of_sublayer(kind):
+    naming = [path for path, tree in SOURCES.items() if path.parts[0] == "megatron" and names_kind(tree, kind)]
+    assert Path(f"megatron/spec/{kind}.py") in naming
+    assert [path for path in naming if path.stem != kind and not str(path).startswith(KNOW_EVERY_KIND)] == []
+
+
+def test_every_optional_kind_is_checked():
+    assert {*KINDS.values()} - {"attention", "mlp", "experts"} == {*KIND_NAMES}
 
 
 def test_nothing_from_another_rank_is_unpickled():

@@ -10,7 +10,7 @@ megatron_flags.tsv lists their names, arities and defaults; foreign.toml sorts t
 
 import csv
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
@@ -18,17 +18,7 @@ from importlib.resources import files
 from typing import Any, Literal
 
 from megatron.config.flag import check_count
-
-# Fields that Megatron heeds in some kinds of model only.
-LATENT = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "rope_type")
-STRETCH = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
-YARN = (
-    "yarn_original_max_position_embeddings",
-    "yarn_beta_fast",
-    "yarn_beta_slow",
-    "no_yarn_correction_range_round_to_int",
-)
-PLAIN_ROPE = ("use_rope_scaling", "rotary_seq_len_interpolation_factor")
+from megatron.config.model import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -99,26 +89,9 @@ def foreign_flags() -> dict[str, ForeignFlag]:
     return {row[0]: ForeignFlag(*row) for row in csv.reader(lines[1:], delimiter="\t")}
 
 
-def unheeded(args: Mapping[str, Any]) -> tuple[str, ...]:
-    """The flags that Megatron Core passes over in this kind of model."""
-    if args.get("multi_latent_attention"):
-        return (*YARN, *PLAIN_ROPE, "no_rope_freq")
-    if args.get("position_embedding_type") == "yarn":
-        return (*LATENT, *PLAIN_ROPE, "rotary_percent")
-    return (*LATENT, *STRETCH, *YARN)
-
-
 def pass_over(values: dict[str, Any]) -> tuple[tuple[str, str], ...]:
     """Takes out of `values` the flags that would change the model here and not in Megatron. Returns each with why."""
-    latent, found = values.get("multi_latent_attention"), {}
-    if latent or values.get("position_embedding_type") == "yarn":
-        why = "as in Megatron under latent attention" if latent else "as in Megatron under YaRN"
-        # Megatron Core heeds the original length from 0.21, and the latents' flags are idle without latents.
-        names = set(unheeded(values)) - {"yarn_original_max_position_embeddings", *LATENT}
-        if not values.get("heed_rope_flags"):
-            found = dict.fromkeys(sorted(names), f"{why}; --heed-rope-flags applies it")
-        if latent:
-            found |= dict.fromkeys(("add_qkv_bias", "no_rope_freq"), why)
+    found = ModelConfig.passed_over(values)
     if any(name in values for name in ("swiglu", "quick_geglu", "squared_relu")):
         found["openai_gelu"] = "another flag sets the activation"
     return tuple((name, why) for name, why in found.items() if values.pop(name, None) is not None)

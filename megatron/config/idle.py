@@ -51,7 +51,7 @@ def _model(config: Config) -> list[Case]:
     model, moe = config.model, config.moe
     loads = config.checkpoint.load or config.checkpoint.pretrained_checkpoint
     other_activation = model.gated or model.squared_relu or model.openai_gelu
-    latent, kind = model.multi_latent_attention, model.rope_kind
+    kind, scales_scores = model.rope_kind, model.yarn_scales_scores
     return [
         (not model.group_query_attention, "no --group-query-attention", ["num_query_groups"]),
         *model.idle(),
@@ -63,24 +63,24 @@ def _model(config: Config) -> list[Case]:
         (kind is None, "no RoPE", _named(model, "rotary", "rope")),
         (not model.scales_rope, "RoPE is not stretched", ["no_window_rope_scaling"]),
         (kind != "yarn", "no YaRN", [*_named(model, "yarn_beta", "yarn_correction"), "mscale"]),
-        (kind != "yarn" and not latent, "no YaRN", ["mscale_all_dim"]),
+        (kind != "yarn" and not scales_scores, "no YaRN", ["mscale_all_dim"]),
         (kind != "longrope", "no LongRoPE", _named(model, "longrope")),
         (kind in (None, "rope"), "no YaRN or LongRoPE", _named(model, "yarn_original", "rope_attention")),
         (
-            kind in (None, "rope") and not (latent and model.mscale_all_dim),
+            kind in (None, "rope") and not (scales_scores and model.mscale_all_dim),
             "no YaRN or LongRoPE",
             ["rotary_scaling_factor"],
         ),
         (
             model.rope_attention_factor,
             "--rope-attention-factor is given",
-            ["mscale"] if latent else ["mscale", "mscale_all_dim"],
+            ["mscale"] if scales_scores else ["mscale", "mscale_all_dim"],
         ),
         (not model.use_rope_scaling, "no --use-rope-scaling", ["rope_scaling_factor"]),
         (other_activation, "another flag sets the activation", ["no_bias_gelu_fusion"]),
         (model.gated or model.squared_relu, "it changes only GELU", ["use_te_activation_func"]),
         (not model.gated, "no gated MLP", ["glu_linear_offset", "activation_func_clamp_value"]),
-        (not latent and kind != "yarn", "no YaRN or latent attention", ["heed_rope_flags"]),
+        (not model.passed_over(vars(model)), "Megatron ignores none in this model", ["heed_rope_flags"]),
         ("padded_vocab_size" in config.given, "--padded-vocab-size is given", ["make_vocab_size_divisible_by"]),
         (moe.num_experts is None, "no experts", [*_named(moe), "no_moe_router_bias"]),
         (not moe.moe_shared_expert_intermediate_size, "no shared expert", ["moe_shared_expert_gate"]),

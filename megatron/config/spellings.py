@@ -53,7 +53,7 @@ class Spellings:
     no_moe_router_bias: bool = flag(False, "No bias on the router's logits, as in older releases of Megatron.")
     use_te_activation_func: bool = flag(False, "--openai-gelu, Transformer Engine's form, if the activation is GELU.")
     heed_rope_flags: bool = flag(
-        False, "Apply the flags of RoPE that Megatron ignores under YaRN or latent attention, such as --rotary-percent."
+        False, "Apply the flags of RoPE that Megatron ignores in some models, such as --rotary-percent under YaRN."
     )
     llama_model: bool = flag(False, "RMSNorm, SwiGLU and RoPE, unless other flags choose otherwise.")
     no_pipeline_parallel: bool = flag(False, "--pipeline-model-parallel-size 1.")

@@ -188,19 +188,6 @@ def split_qkv(
     return q, k, v
 
 
-def join_latent(q: Tensor, kv: Tensor, key: Tensor, heads: Heads) -> tuple[Tensor, ...]:
-    """Latent attention's queries, keys and values, [rows, length, heads, width], from three of [tokens, heads, width].
-
-    `kv` has the start of each key and then its value. `key` is the rest, which RoPE rotates, as it does a query's end.
-    """
-    assert heads.rope is not None
-    q, kv, key = (x.unflatten(0, (heads.rows, heads.length)) for x in (q, kv, key))
-    still = heads.width - key.shape[3]
-    (q, q_end), (k, v) = (x.split_with_sizes([still, x.shape[3] - still], 3) for x in (q, kv))
-    q, k = (torch.cat([start, rotate(end, *heads.rope, True)], 3) for start, end in ((q, q_end), (k, key)))
-    return q, k, v.contiguous()
-
-
 def summarise(logits: Tensor, labels: Tensor, elsewhere: Tensor | None) -> Tensor:
     """Each token's log-sum-exp and its label's logit, which is 0 where another rank has the label: [tokens, 2].
 

@@ -20,9 +20,9 @@ from megatron.config.checkpoint import hub_advice
 from megatron.config.data import DataConfig
 from megatron.config.effects import affecting, meanings
 from megatron.config.flag import option
-from megatron.config.foreign import PLAIN_ROPE
 from megatron.config.model import ACTIVATIONS, ModelConfig
 from megatron.config.model.hybrid import LAYER_CHOICES
+from megatron.config.model.positions import PLAIN_ROPE
 from megatron.config.moe import MoEConfig
 from megatron.config.run import RunConfig
 from megatron.data.plan import Plan

@@ -42,7 +42,6 @@ BRIEF_LENGTH = 3
 ROUTED = 6  # tokens. Among many, two scores would lie so close that rounding chooses between them.
 DRAWN = 262_139  # random numbers, which a larger tensor repeats. A prime, so that no two of its rows are equal.
 FP8_PRODUCTS = "FP8 matmuls", "grouped FP8 matmuls"
-SCANS = "the delta rule", "Mamba's scan"
 
 
 def mismatch(
@@ -52,8 +51,12 @@ def mismatch(
     device: torch.device,
     dtype: torch.dtype,
     trial: Callable[[Inputs, Kernels], Results] | None = None,
+    coarse: bool = False,
 ) -> str | None:
-    """Names the first kernel that is further from its reference, run in fp32, than rounding to `dtype` explains."""
+    """Names the first kernel that is further from its reference, run in fp32, than rounding to `dtype` explains.
+
+    `coarse` kernels round their partial results to 16 bits, whatever `dtype` is.
+    """
     trial = trial or Inputs.results
     found = trial(Inputs(sizes, device, dtype, dtype), kernels)
     expected = trial(Inputs(sizes, device, dtype, torch.float32), references)
@@ -61,7 +64,8 @@ def mismatch(
         for actual, wanted in zip(ours, theirs, strict=True):
             if actual is None or wanted is None or not actual.numel():
                 continue
-            limit, largest = _limit(name, actual, dtype), torch.linalg.vector_norm(wanted.float(), math.inf)
+            limit = _limit(actual, dtype, coarse or name in FP8_PRODUCTS)
+            largest = torch.linalg.vector_norm(wanted.float(), math.inf)
             difference = (actual.float() - wanted.float()).abs_().max()
             if not difference <= limit * largest:
                 error = float(difference / largest)
@@ -69,12 +73,12 @@ def mismatch(
     return None
 
 
-def _limit(name: str, result: Tensor, dtype: torch.dtype) -> float:
+def _limit(result: Tensor, dtype: torch.dtype, coarse: bool) -> float:
     if not result.is_floating_point():
         return 0
     if result.itemsize == 1:  # some GPUs round twice on the way to FP8, and may land on the neighbouring code
         return torch.finfo(result.dtype).eps
-    if name in (*FP8_PRODUCTS, *SCANS):  # their partial results are rounded, whatever the job's type
+    if coarse:
         return 3 * torch.finfo(torch.bfloat16).eps
     return 3 * max(torch.finfo(dtype).eps, 1e-5)
 

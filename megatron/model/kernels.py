@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -42,14 +43,18 @@ class Kernels:
     quantise: Quantise
     add_fp8_product: AddProduct = add_product
     merge: Merge = merge
-    join_latent: Callable[[Tensor, Tensor, Tensor, Heads], tuple[Tensor, ...]] = reference.join_latent
     summarise: Callable[[Tensor, Tensor, Tensor | None], Tensor] = reference.summarise
     experts: ExpertKernels = ExpertKernels()
     recurrent: RecurrentKernels = RecurrentKernels()
     experts_read_device: bool = True  # `experts` read their row counts on the host, so no CUDA graph can hold them
     weighted: Callable[[Callable[..., Tensor], Tensor, Tensor], Tensor] = expert_reference.weighted
     joins_spans: bool = False  # `adamw` launches once a span, so neighbouring weights should share one
+    uses_triton: bool = False
     notices: tuple[str, ...] = ()  # start-up lines
+
+    def choose(self, definition: Callable[..., Any], fused: str) -> Callable[..., Any]:
+        """Returns a kernel that only one kind of sublayer has: its definition, or Triton's by its "module:name"."""
+        return resolve_name(fused) if self.uses_triton else definition
 
     def reserve(self, matrices: Iterable[tuple[int, int]], device: torch.device, chunks: int) -> None:
         """Takes memory for any lasting copies of the layers' matrices. It is called once, before the first pass."""
@@ -137,7 +142,6 @@ def fused(config: Config) -> Kernels:
         convolution,
         gated_norm,
         grouped,
-        latent,
         loss,
         norm,
         qkv,
@@ -159,7 +163,6 @@ def fused(config: Config) -> Kernels:
         quantise=quantise.quantise,
         add_fp8_product=grouped.add_fp8_product,
         merge=merge.merge,
-        join_latent=latent.join_latent,
         summarise=loss.summarise,
         experts=ExpertKernels(
             router.route,
@@ -173,6 +176,7 @@ def fused(config: Config) -> Kernels:
         experts_read_device=False,
         weighted=lambda activation, x, weights: activation(x, weights=weights),
         joins_spans=config.optimizer.optimizer == "adam",
+        uses_triton=True,
     )
 
 

@@ -1,5 +1,6 @@
 """Latent attention. Every TP rank computes the narrow latents, and expands them into its own heads."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from domino import Step
 from domino.linear import Operand, linears
 from domino.slices import share
-from megatron.fused.reference import Heads
+from megatron.fused.reference import Heads, rotate
 from megatron.model.attention import Attending
 from megatron.model.builder import ModelBuilder, Norm
 from megatron.model.context import Context
@@ -19,10 +20,27 @@ from megatron.parallel.ulysses import Ulysses
 from megatron.spec.latent import LatentSpec
 
 
+def join_latent(q: Tensor, kv: Tensor, key: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+    """Returns queries, keys and values, [rows, length, heads, width], from three of [tokens, heads, width].
+
+    `kv` has the start of each key and then its value. `key` is the rest, which RoPE rotates, as it does a query's end.
+    """
+    assert heads.rope is not None
+    q, kv, key = (x.unflatten(0, (heads.rows, heads.length)) for x in (q, kv, key))
+    still = heads.width - key.shape[3]
+    (q, q_end), (k, v) = (x.split_with_sizes([still, x.shape[3] - still], 3) for x in (q, kv))
+    q, k = (torch.cat([start, rotate(end, *heads.rope, True)], 3) for start, end in ((q, q_end), (k, key)))
+    return q, k, v.contiguous()
+
+
+def _join_of(kernels: Kernels) -> Callable[..., tuple[Tensor, ...]]:
+    return kernels.choose(join_latent, "megatron.fused.latent:join_latent")
+
+
 class LatentAttention(Attending):
     def __init__(self, builder: ModelBuilder, spec: LatentSpec, closing_chunks: int | None = None) -> None:
         super().__init__(builder, spec, closing_chunks)
-        self._spec, mesh = spec, builder.mesh
+        self._spec, self._join, mesh = spec, _join_of(builder.kernels), builder.mesh
         self.down = Parameters(spec.down(), mesh, builder.dtype)
         self.q_norm, self.kv_norm = (Norm(builder, norm) if norm else None for norm in spec.norms)
         self.q, self.kv = (Parameters(each, mesh, builder.dtype) for each in (spec.queries(), spec.keys_values()))
@@ -69,7 +87,7 @@ class LatentAttention(Attending):
     def _attend(self, pieces: tuple[Tensor, ...], context: Context) -> Tensor:
         q, kv, key = pieces
         layout = Heads(*context.slice.shape, q.shape[1], q.shape[1], self._spec.width, context.rope(self._rope), True)
-        q, k, v = self._builder.kernels.join_latent(q, kv, key, layout)
+        q, k, v = self._join(q, kv, key, layout)
         return self.mix(q, k, v, context)
 
     @classmethod
@@ -80,7 +98,7 @@ class LatentAttention(Attending):
         q, kv = (inputs.random(tokens, count, width) for width in (spec.width, spec.expanded))
         key = inputs.random(tokens, 1, spec.rotated)
         heads = Heads(ROWS, inputs.sizes.length, count, count, spec.width, inputs.rope(spec.rope), True)
-        join = partial(kernels.join_latent, q, kv)
+        join = partial(_join_of(kernels), q, kv)
         yield "the QKV split", inputs.passes(lambda: join(key.expand(-1, count, -1), heads), q, kv, key)
         for size in (each.size for each in spec.norms if each):
             x, norm = inputs.random(tokens, size), inputs.norm(size)

@@ -10,6 +10,7 @@ from domino.attention import slices as attention
 from domino.fused import merge, quantise
 from megatron.fused import activation, adam, latent, loss, norm, qkv, reference
 from megatron.fused.reference import AdamSettings, Dropout, Heads, NormWeights, Span
+from megatron.model.latent import join_latent
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 DROPOUT = Dropout(0.3, torch.tensor(0x7123456789ABCDEF), 0x0FEDCBA987654321)
@@ -125,7 +126,7 @@ def test_latent_join(rows, length, count, still, rotated, value, dtype, by_head)
         return kernel(q, kv, key if by_head or dtype == BF16 else key[:, :1].expand_as(key), heads)
 
     x = random(*((count, rows * length) if by_head else (rows * length, count)), sum(widths), dtype=dtype)
-    compare(partial(join, latent.join_latent), partial(join, reference.join_latent), x, dtype=dtype)
+    compare(partial(join, latent.join_latent), partial(join, join_latent), x, dtype=dtype)
 
 
 @pytest.mark.parametrize("normed", [None, "RMSNorm", "LayerNorm"])

@@ -6,13 +6,13 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
+from megatron.checkpoint.megatron_lm import attention
 from megatron.checkpoint.pickles import Inert
 from megatron.checkpoint.pieces import Stored
 from megatron.checkpoint.source import LACKING_LOSS, Source, Tensors, with_tuples
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.effects import affecting
 from megatron.config.flag import option
-from megatron.config.foreign import unheeded
 from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.run import RunConfig
@@ -104,9 +104,8 @@ def _flags(args: dict[str, Any], core: bool, path: Path) -> dict[str, Any]:
     flags = with_tuples({name: args[name] for name in names if args.get(name) is not None})
     if args.get("yarn_correction_range_round_to_int") is False:
         flags["no_yarn_correction_range_round_to_int"] = True
-    flags = {name: value for name, value in flags.items() if name not in unheeded(args)}  # Megatron saves them all
-    if args.get("multi_latent_attention") and (length := args.get("original_max_position_embeddings")):
-        flags["yarn_original_max_position_embeddings"] = length  # from Megatron Core 0.21
+    unheeded = ModelConfig.unheeded(args)  # Megatron saves them all the same
+    flags = {name: value for name, value in flags.items() if name not in unheeded} | attention.renamed_flags(args)
     flags["disable_bias_linear"] = not args.get("add_bias_linear", True)
     flags["norm_epsilon"] = args.get("norm_epsilon", args.get("layernorm_epsilon", 1e-5))
     flags["apply_layernorm_1p"] = bool(args.get("apply_layernorm_1p") or args.get("layernorm_zero_centered_gamma"))

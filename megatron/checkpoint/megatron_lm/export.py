@@ -11,22 +11,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from io import BytesIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from megatron.atomic import write_durably
 from megatron.checkpoint.compare import Meanings
+from megatron.checkpoint.megatron_lm import attention
 from megatron.checkpoint.megatron_lm.args import SCHEDULE_NAMES
 from megatron.checkpoint.megatron_lm.dcp import write_dcp
-from megatron.checkpoint.megatron_lm.names import MTP_PARTS
+from megatron.checkpoint.megatron_lm.names import MTP_PARTS, Module
 from megatron.checkpoint.pieces import Shape, Stored, join
 from megatron.checkpoint.source import Source
 from megatron.config.data import DataConfig, TokenizerConfig
 from megatron.config.effects import affecting, meanings
 from megatron.config.flag import flags_of, option
-from megatron.config.foreign import LATENT, PLAIN_ROPE, STRETCH, YARN, unheeded
 from megatron.config.model import ModelConfig
+from megatron.config.model.positions import PLAIN_ROPE, STRETCH, YARN_SHAPE
 from megatron.config.moe import MoEConfig
 from megatron.config.run import RunConfig
 from megatron.errors import UserError
@@ -35,30 +36,20 @@ from megatron.errors import UserError
 WRITABLE = {
     *"""num_layers hidden_size num_attention_heads seq_length max_position_embeddings ffn_hidden_size kv_channels
     group_query_attention num_query_groups qk_layernorm window_size window_attn_skip_freq attention_output_gate
-    softmax_type multi_latent_attention swiglu quick_geglu glu_linear_offset activation_func_clamp_value squared_relu
+    softmax_type swiglu quick_geglu glu_linear_offset activation_func_clamp_value squared_relu
     no_bias_gelu_fusion openai_gelu disable_bias_linear add_qkv_bias untie_embeddings_and_output_weights normalization
     norm_epsilon apply_layernorm_1p apply_residual_connection_post_layernorm position_embedding_type rotary_base
     rotary_percent rotary_interleaved no_rope_freq mtp_num_layers padded_vocab_size num_experts moe_router_topk
     moe_ffn_hidden_size moe_layer_freq moe_shared_expert_intermediate_size moe_shared_expert_gate
     moe_router_pre_softmax moe_router_score_function moe_router_topk_scaling_factor moe_router_num_groups
     moe_router_group_topk moe_router_enable_expert_bias""".split(),  # noqa: SIM905
-    *LATENT,
+    *attention.WRITABLE,
     *PLAIN_ROPE,
     *STRETCH,
-    *YARN,
+    *YARN_SHAPE,
 }
 # Megatron's key for a tensor is its module's, a dot and "weight" or "bias", except in these modules.
 ODD_KEYS = {".layer_norm": "_{}", ".gate": "_{}", ".core_attention": ".softmax_offset"}
-
-
-class Module(NamedTuple):
-    """One of Megatron's modules, and those of ours whose rows it joins."""
-
-    name: str
-    ours: tuple[str, ...]
-    groups: int = 1  # each of ours is cut into this many blocks of rows, which take turns
-    place: Shape = ()  # its layer and expert, where Megatron stacks them
-    among: Shape = ()  # how many there are of each
 
 
 def check_exportable(source: Source) -> None:
@@ -96,7 +87,7 @@ def check_exportable(source: Source) -> None:
 
 def _foreign(model: ModelConfig, moe: MoEConfig) -> dict[str, Any]:
     """The flags that Megatron lacks, or passes over in this model, with their defaults."""
-    passed_over = unheeded(asdict(model))
+    passed_over = model.unheeded(asdict(model))
     return {
         flag.name: flag.default
         for flag in (*flags_of(ModelConfig), *flags_of(MoEConfig))
@@ -164,8 +155,7 @@ def loading_flags(source: Source, tokenizer: TokenizerConfig) -> list[str]:
                 words += [flag.option] if flag.type is bool else [flag.option, text]
     if source.moe.num_experts and source.model.bias:  # or Megatron refuses experts with biases
         words += ["--expert-tensor-parallel-size", "1"]
-    if source.model.multi_latent_attention and source.model.qk_layernorm and not source.model.q_lora_rank:
-        words += ["--transformer-impl", "local"]  # Transformer Engine's layers put one more norm before the queries
+    words += attention.loading_flags(source.model)
     return [*words, "--no-load-optim", "--no-load-rng"] if source.progress else words
 
 
@@ -194,11 +184,11 @@ def _layer(model: ModelConfig, experts: int | None) -> Iterator[Module]:
         yield Module(f"{name}.linear_fc1", (f"{ours}.gate", f"{ours}.up"), 1, place, among)
         yield Module(f"{name}.linear_fc2", (f"{ours}.down",), 1, place, among)
 
-    yield from _latent_attention() if model.multi_latent_attention else _attention(model)
+    yield from attention.modules(model)
     yield Module("self_attention.core_attention", ("attention.sinks",))
     yield Module("self_attention.linear_proj", ("attention.out",))
     yield Module("mlp.linear_fc1.layer_norm", ("mlp_norm",))
-    if experts or model.multi_latent_attention:
+    if experts or attention.keeps_mlp_norm_apart(model):
         yield Module("pre_mlp_layernorm", ("mlp_norm",))
     if not experts:
         yield from mlp("mlp", "mlp")
@@ -208,22 +198,6 @@ def _layer(model: ModelConfig, experts: int | None) -> Iterator[Module]:
         yield from mlp("mlp.experts.experts", f"moe.experts.{expert}", (expert,), (experts,))
     yield from mlp("mlp.shared_experts", "moe.shared")
     yield Module("mlp.shared_experts.gate", ("moe.shared_gate",))
-
-
-def _attention(model: ModelConfig) -> Iterator[Module]:
-    yield Module("self_attention.linear_qkv.layer_norm", ("attention_norm",))
-    yield Module("self_attention.linear_qkv", tuple(f"attention.{x}" for x in ("q", "gate", "k", "v")), model.kv_heads)
-    yield Module("self_attention.q_layernorm", ("attention.q_norm",))
-    yield Module("self_attention.k_layernorm", ("attention.k_norm",))
-
-
-def _latent_attention() -> Iterator[Module]:
-    yield Module("input_layernorm", ("attention_norm",))
-    for part in ("q", "q_down", "q_up", "kv_down", "kv_up"):
-        yield Module(f"self_attention.linear_{part}_proj", (f"attention.{part}",))
-    for part in ("q", "kv"):
-        yield Module(f"self_attention.{part}_layernorm", (f"attention.{part}_norm",))
-        yield Module(f"self_attention.linear_{part}_up_proj.layer_norm", (f"attention.{part}_norm",))
 
 
 def _interleaved(parts: list[Stored], groups: int) -> Stored:
@@ -240,7 +214,7 @@ def _explicit(source: Source) -> tuple[ModelConfig, MoEConfig]:
     model = replace(
         model,
         ffn_hidden_size=model.mlp_width,
-        kv_channels=model.v_head_dim if model.multi_latent_attention else model.head_width,
+        kv_channels=model.value_width,
         no_rope_freq=skips if model.no_rope_freq else None,  # Megatron's period must divide the depth
         window_size=None if model.window is None else (model.window, 0),
         openai_gelu=False,

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
-from megatron.checkpoint.pieces import Stored, join
+from megatron.checkpoint.pieces import Shape, Stored, join
 from megatron.checkpoint.source import Source
 from megatron.errors import UserError
 
@@ -37,6 +38,16 @@ LAYER_PARTS = {
 # What a depth of multi-token prediction has beside its layer.
 MTP_PARTS = {"enorm": "embedding_norm", "hnorm": "hidden_norm", "eh_proj": "join", "final_layernorm": "final_norm"}
 ROUTER_BIAS = ".router.bias"
+
+
+class Module(NamedTuple):
+    """One of Megatron's modules, and those of ours whose rows it joins."""
+
+    name: str
+    ours: tuple[str, ...]
+    groups: int = 1  # each of ours is cut into this many blocks of rows, which take turns
+    place: Shape = ()  # its layer and expert, where Megatron stacks them
+    among: Shape = ()  # how many there are of each
 
 
 def renamed(name: str, source: Source) -> str:

@@ -1,12 +1,16 @@
 """The flags of latent attention, and what they change in those of attention and RoPE."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from megatron.config.effects import LOGITS, TENSORS
 from megatron.config.flag import flag
 from megatron.config.model.base import WIDEST, Idle
-from megatron.config.model.positions import PositionFlags
+from megatron.config.model.positions import PLAIN_ROPE, YARN_SHAPE, PositionFlags, unless_heeded
+
+# The fields that Megatron has too, and reads only under --multi-latent-attention.
+MEGATRON_FIELDS = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "rope_type")
 
 LATENT = replace(TENSORS, when=lambda m: m.multi_latent_attention)
 LATENT_RANK = replace(LATENT, meaning=lambda m: m.q_lora_rank or False)
@@ -67,9 +71,26 @@ class LatentFlags(PositionFlags):
         stretched = self.rotary_scaling_factor != 1 or self.rope_attention_factor
         return "yarn" if stretched and self.rope_type != "rope" else "rope"
 
+    @property
+    def yarn_scales_scores(self) -> bool:
+        return self.multi_latent_attention
+
+    @classmethod
+    def unheeded(cls, args: Mapping[str, Any]) -> tuple[str, ...]:
+        if args.get("multi_latent_attention"):
+            return (*YARN_SHAPE, *PLAIN_ROPE, "no_rope_freq")
+        return (*MEGATRON_FIELDS, *super().unheeded(args))
+
+    @classmethod
+    def passed_over(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        if not values.get("multi_latent_attention"):
+            return super().passed_over(values)
+        why = "as in Megatron under latent attention"
+        names = set(cls.unheeded(values)) - {"yarn_original_max_position_embeddings"}  # read from Megatron Core 0.21
+        return unless_heeded(values, names, why) | dict.fromkeys(("add_qkv_bias", "no_rope_freq"), why)
+
     def idle(self) -> list[Idle]:
-        latent, sizes = self.multi_latent_attention, ["q_lora_rank", "kv_lora_rank", "v_head_dim"]
-        own = [*sizes, "qk_head_dim", "qk_pos_emb_head_dim", "latent_norm_epsilon", "rope_type"]
+        latent, own = self.multi_latent_attention, [*MEGATRON_FIELDS, "latent_norm_epsilon"]
         replaced = ["kv_channels", "rotary_interleaved", "no_fused_qkv", "muon_no_split_qkv"]
         return [
             *super().idle(),

@@ -1,14 +1,25 @@
 """The flags of positions: learned ones, RoPE, and the ways to stretch it."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from megatron.config.effects import LOGITS, Effect
 from megatron.config.flag import flag, option
 from megatron.config.model.attention import AttentionFlags
 from megatron.config.model.base import LARGEST_FACTOR, LONGEST, Idle
 from megatron.config.model.patterns import parse_layer_pattern
+
+# Fields that Megatron heeds in some kinds of model only.
+STRETCH = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
+YARN_SHAPE = (
+    "yarn_original_max_position_embeddings",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+    "no_yarn_correction_range_round_to_int",
+)
+PLAIN_ROPE = ("use_rope_scaling", "rotary_seq_len_interpolation_factor")
 
 ROPE = Effect("logits", when=lambda m: m.rope_kind)
 ROPE_PAIRS = Effect("logits", when=lambda m: m.rope_kind and m.attention_kind == "attention")
@@ -28,6 +39,13 @@ MAGNITUDE = replace(
     ROPE,
     meaning=lambda m: m.rope_magnitude if m.attention_kind == "attention" else (m.rope_magnitude, m.score_scale),
 )
+
+
+def unless_heeded(values: Mapping[str, Any], names: Iterable[str], why: str) -> dict[str, str]:
+    """Returns these flags of RoPE with the reason why they are passed over, or none under --heed-rope-flags."""
+    if values.get("heed_rope_flags"):
+        return {}
+    return dict.fromkeys(sorted(names), f"{why}; --heed-rope-flags applies it")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +142,25 @@ class PositionFlags(AttentionFlags):
             stretch = math.log(max(self.rotary_scaling_factor, 1), self.yarn_original_max_position_embeddings)
             return self.rope_attention_factor or math.sqrt(1 + stretch)
         return 1.0
+
+    @property
+    def yarn_scales_scores(self) -> bool:
+        """Says whether --mscale-all-dim acts on attention's scores too, whatever the kind of RoPE is."""
+        return False
+
+    @classmethod
+    def unheeded(cls, args: Mapping[str, Any]) -> tuple[str, ...]:
+        """Returns the flags that Megatron Core does not read in the model that `args` describe."""
+        if args.get("position_embedding_type") == "yarn":
+            return (*PLAIN_ROPE, "rotary_percent")
+        return (*STRETCH, *YARN_SHAPE)
+
+    @classmethod
+    def passed_over(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        """Returns the flags that would change this model here and not in Megatron, each with its reason."""
+        if values.get("position_embedding_type") != "yarn":
+            return {}
+        return unless_heeded(values, PositionFlags.unheeded(values), "as in Megatron under YaRN")
 
     def _yarn_scale(self, weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(self.rotary_scaling_factor, 1))

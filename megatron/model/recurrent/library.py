@@ -35,7 +35,7 @@ def library_failure(kernels: Kernels, config: Config, device: torch.device, rank
     dtype = torch.bfloat16 if config.compute.bf16 else torch.float16
     try:
         sizes = kernel_check.Sizes(config, rank, brief=device.type != "cuda")
-        return kernel_check.mismatch(_with_library(kernels), kernels, sizes, device, dtype, _scans)
+        return kernel_check.mismatch(_with_library(kernels), kernels, sizes, device, dtype, _scans, coarse=True)
     except Exception as error:  # a missing package, a compiler's fault and a refused Triton each raise something else
         return f"fla-core failed ({summary(error)})"
     finally:
