@@ -16,7 +16,7 @@ conversations=$1 out=$2
 shift 2
 
 GPUS_PER_NODE=${GPUS_PER_NODE:-2} train \
-    --pretrained-checkpoint HuggingFaceTB/SmolLM2-135M-Instruct \
+    --pretrained-checkpoint hf://HuggingFaceTB/SmolLM2-135M-Instruct \
     --sft --data-path "$conversations" --train-epochs 2 --seq-length 2048 --global-batch-size 16 --lr 2e-4 \
     --lora-rank 16 --tensor-model-parallel-size 2 --save "$out/run" --load "$out/run" --save-interval 100 \
     "$@"
