@@ -70,7 +70,7 @@ class Contest:
             self.reference = Reference(launches, cold_bound, self.mesh, self.micro_batches)
 
     def reference_mbit(self) -> float | None:
-        """It follows the median of the baseline so far, so that one slow step cannot set the link for a whole run."""
+        """Returns the reference rate for the baseline's median so far, so that one slow step cannot set the link."""
         return self.reference.rate(statistics.median(self._bounds)) if self.reference else None
 
     def check_reference(self) -> dict[str, float] | None:

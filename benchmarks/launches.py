@@ -175,7 +175,7 @@ def cost_of_step(engine: Engine, micro_batches: int, rounds: int) -> Cost:
 
 
 def free_in_graph_pools() -> int:
-    """Only graphs can use these bytes, and the allocator's figure for tensors leaves them out."""
+    """Returns the free bytes that only graphs can use. The allocator's figure for tensors leaves them out."""
     pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
     return sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
 

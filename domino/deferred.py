@@ -67,7 +67,10 @@ class Deferred:
         return sum(task.holds_tensors for task in self.tasks)
 
     def run_due(self) -> None:
-        """It never asks what has arrived, so every rank launches in the same order. A pair chooses for itself."""
+        """Runs the tasks whose patience is used up, except in a pair, which chooses for itself.
+
+        It never asks what has arrived, so every rank launches in the same order.
+        """
         if self.tasks and self._link.partner is None:
             due = next((index for index, task in enumerate(self.tasks) if task.patience > 0), len(self.tasks))
             self.run_next(due)

@@ -67,7 +67,7 @@ class Recorder:
             self._graphs[name] = graph, tape
 
     def replay(self, name: Hashable, stands_for: int = 1) -> None:
-        """Its waits count `stands_for` times: a graph's events keep the times of its last replay only."""
+        """Replays a graph, and counts its waits `stands_for` times, since its events keep only the last replay's."""
         graph, tape = self._graphs[name]
         graph.replay()
         self._link.replayed(tape, stands_for)

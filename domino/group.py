@@ -24,7 +24,7 @@ _SUM.reduceOp, _SUM.asyncOp = dist.ReduceOp.SUM, True
 
 
 def backend_of(process_group: dist.ProcessGroup | None = None) -> str:
-    """That of its GPU tensors, if it has one. PyTorch gives no plain name for a group that was made without one."""
+    """Returns the name of the group's backend. Where it has one for each device, that is the GPU's."""
     name = str(dist.get_backend(process_group))
     if name != "undefined" and ":" not in name:
         return name

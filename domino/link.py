@@ -102,7 +102,7 @@ class Link:
         return self.booked
 
     def turn(self, index: int | None) -> None:
-        """In forward, this slice goes on where it yielded."""
+        """Notes that this slice's forward goes on where it yielded."""
         self.resume((index, self.units.get(index, "")), backward=False)
 
     def enter(self, unit: str) -> None:

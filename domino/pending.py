@@ -12,7 +12,7 @@ from domino.link import Launch, Link
 
 
 class Pending:
-    """It keeps its buffers alive until `wait`, which may be called again."""
+    """An operation in flight. It keeps its buffers alive until `wait`, which may be called more than once."""
 
     __slots__ = ("_finish", "_launch", "_link", "_result", "_work")
 
@@ -27,7 +27,7 @@ class Pending:
         return self
 
     def hand_over(self, stream: torch.cuda.Stream) -> Pending:
-        """It was launched on the current stream, which owns its buffers, and `stream` will wait for it.
+        """Prepares for `stream` to wait for this operation, whose launch and buffers are the current stream's.
 
         The allocator may then reuse the inputs only after the transfer, and the result only after `stream` has read it.
         """

@@ -65,7 +65,7 @@ def sync(path: Path) -> None:
 
 
 def write_durably(path: Path, content: bytes) -> None:
-    """After a crash, `path` holds what it held before or all of `content`."""
+    """Writes a file so that after a crash it holds what it held before, or all of `content`."""
     with replacing(path) as (draft,):
         draft.write_bytes(content)
     sync(path.parent)

@@ -34,7 +34,7 @@ PLAIN = "--fused-kernels off --cuda-graphs off"
 
 
 def selfcheck(name: str, flags: str, _: Sequence[str]) -> None:
-    """On a GPU, SLOW means that the fused kernels or the graphs were given up, so here it is a failure."""
+    """Runs the self-check. SLOW counts as a failure, since it means that the kernels or the graphs were given up."""
     command = [sys.executable, str(Path(__file__).parents[2] / "tools" / "selfcheck.py"), *flags.split()]
     counts = dict.fromkeys(("ok", "FAIL", "SLOW"), 0)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

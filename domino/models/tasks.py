@@ -101,7 +101,7 @@ def wait(step: Step[T], device: torch.device) -> T:
 
 
 def draw_apart(device: torch.device, rank: int) -> None:
-    """Until the next `wait`, each rank draws random numbers of its own."""
+    """Gives each rank random numbers of its own, until the next `wait`."""
     if not is_apart():
         _seed(device, _seedings() + 1, rank)
 
@@ -112,7 +112,7 @@ def is_apart() -> bool:
 
 
 def draw_alike(device: torch.device) -> None:
-    """Until the next cut layer ends, all ranks draw the same random numbers."""
+    """Gives all ranks the same random numbers, until the next cut layer ends."""
     _seed(device, _seedings() + 1, None)
 
 

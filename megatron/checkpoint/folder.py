@@ -189,7 +189,7 @@ class SaveFolder:
             shutil.rmtree(path, ignore_errors=True)
 
     def _set_aside(self, later: list[Path], earlier: list[Path]) -> None:
-        """After `--ckpt-step`, checkpoints past that step would be taken for this run's newest. They are kept."""
+        """Moves away the checkpoints past `--ckpt-step`, which would be taken for this run's newest. None is lost."""
         lasting = [path for path in earlier if path.parent == self.root]
         if lasting:
             write_durably(self.root / TRACKER, str(iteration_of(lasting[-1])).encode())

@@ -81,7 +81,7 @@ class Index:
 
 @dataclass(frozen=True)
 class _Blob:
-    """It equals any other of the same piece, so that `fill` reads that once."""
+    """One stored piece. It equals any other of the same piece, so that `fill` reads that once."""
 
     source: Index
     rank: int

@@ -47,7 +47,10 @@ class Reading:
 
 
 def read(argv: Sequence[str], sections: Iterable[type], *, foreign: bool, abbreviations: bool = False) -> Reading:
-    """With `foreign`, Megatron's flags that no section declares are ignored or refused; without, unknown."""
+    """Reads a command line into the flags that these sections declare.
+
+    Megatron's other flags are ignored or refused with `foreign`, and unknown without it.
+    """
     flags = {
         spelling: flag for each in sections for flag in flags_of(each) for spelling in (flag.option, *flag.aliases)
     }

@@ -56,7 +56,7 @@ class Template:
             raise ValueError(f"its line {error.lineno} is not valid Jinja ({error.message})") from None
 
     def render(self, conversation: Conversation, *, prompting: bool = False, **variables: str) -> str:
-        """With `prompting`, the text ends where the assistant's next answer would start."""
+        """Returns the conversation's text. With `prompting`, it ends where the assistant's next answer would start."""
         given = {"messages": conversation.messages, "tools": conversation.tools, "add_generation_prompt": prompting}
         try:
             return self._compiled.render({"documents": None} | conversation.variables | given | variables)

@@ -84,7 +84,7 @@ def from_flag(flag: str, words: Sequence[str]) -> BlendWords:
 
 
 def from_text(path: str) -> BlendWords:
-    """As in a shell script, a word that starts with # begins a comment, and a backslash may end a line."""
+    """Reads a --data-args-path file. As in a shell script, # begins a comment, and a backslash may end a line."""
     flag, words = "--data-args-path", []
     for number, line in enumerate(_text(path, flag).split("\n"), start=1):
         for text in line.removeprefix("\ufeff").rstrip().removesuffix("\\").split():

@@ -73,7 +73,10 @@ def _best(ranks: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
 
 
 def _largest(ranks: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Of equal entries this takes the first, as the kernel does. `topk` leaves that open, and bf16 logits often tie."""
+    """Returns each row's `count` largest entries and their columns.
+
+    Of equal entries it takes the first, as the kernel does. `topk` leaves that open, and bf16 logits often tie.
+    """
     columns = ranks.detach().argsort(dim=1, descending=True, stable=True)[:, :count].clone()
     return ranks.gather(1, columns), columns
 

@@ -55,7 +55,10 @@ class Grouped(Matmuls):
 
 
 def _suits_pytorch(x: Tensor, weights: Tensor) -> bool:
-    """Its grouped kernel takes bf16 with 16-byte strides. On other GPUs than these it is a loop that reads the host."""
+    """Says whether PyTorch's grouped matmul can take these.
+
+    It needs bf16 with 16-byte strides. On other GPUs than these it is a loop that reads the host.
+    """
     aligned = weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0 and len(x) > 0 and len(weights) < 1024
     return (
         x.dtype == torch.bfloat16 and aligned and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in (9, 10)

@@ -224,7 +224,7 @@ _norm, _add = entry(_Norm), entry(_Add)
 
 
 def norm(fp8: bool, x: Tensor, weights: NormWeights) -> Tensor:
-    """With `fp8`, what goes on to a matmul carries its largest magnitude."""
+    """Normalises the last dim. With `fp8`, the result carries its largest magnitude for the matmul that follows."""
     if x.dim() != 2:
         return norm(fp8, x.reshape(-1, x.shape[-1]), weights).view(x.shape)
     return _norm(x, None, weights.gain, weights.bias, (weights, None, fp8, False))

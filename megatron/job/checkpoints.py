@@ -322,7 +322,7 @@ def _union(sets: list[set[str]]) -> set[str]:
 
 
 def _without_new(state: State, own: set[str], source: Source, engine: Engine) -> State:
-    """Of the tensors that a user's block adds, those that the checkpoint lacks get their initial values."""
+    """Leaves out the tensors of a user's block that the checkpoint lacks, so that they get their initial values."""
     for kind in state.keys() - {"weight"}:
         if lacking := {shard.name for shard in state[kind] if shard.name in own} - source.tensors[kind].keys():
             raise UserError(

@@ -23,7 +23,10 @@ def with_context_of(source: Source, model: ModelConfig) -> ModelConfig:
 
 
 def recounted(source: Source, seq_length: int) -> dict[str, Any]:
-    """Its progress in samples of this length. Counts are rounded up; the schedule's lengths may be fractions."""
+    """Returns the checkpoint's progress in samples of this length.
+
+    Counts are rounded up, and the schedule's lengths may be fractions.
+    """
     assert source.progress is not None
     progress, old, new = source.progress, source.model.seq_length, seq_length
     if old == new:

@@ -42,7 +42,7 @@ class Place:
 
 
 def locate(env: Mapping[str, str] = os.environ) -> Place:
-    """If the caller has made a process group, its rank and size override the environment."""
+    """Returns this rank's place in the job. A process group that the caller has made overrides the environment."""
     local_rank = next((number(env, name) for _, _, name in LAUNCHERS if name in env), None)
     if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()

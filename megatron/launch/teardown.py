@@ -18,7 +18,7 @@ ABORT_S = 30
 
 
 class Groups(AbstractContextManager["Groups"]):
-    """On exit, closes the mesh, and the default group too unless it existed before."""
+    """Closes the mesh when the context ends, and the default group too unless it existed before."""
 
     def __init__(self) -> None:
         self.ours = not dist.is_initialized()

@@ -17,8 +17,9 @@ if TYPE_CHECKING:  # these import this file
 
 
 class SublayerModule(nn.Module):
-    """Its forward takes a slice's normed stream and its `Context`, and returns the branch in the stream's layout.
+    """A sublayer, such as attention or an MLP.
 
+    Its forward takes a slice's normed stream and its `Context`, and returns the branch in the stream's layout.
     Whatever a later part of the sequence needs of this one, it leaves with `Context.carry`. That is also its cache for
     sampling, in which each new token is one more slice.
     """

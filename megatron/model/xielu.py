@@ -11,7 +11,10 @@ from megatron.spec.mlp import XIELU_EDGE, XIELU_SLOPE
 
 
 class Xielu(Parameters):
-    """Its weight is the two factors, before a softplus. Each TP rank finds its own columns' part of the gradient."""
+    """The xIELU activation, whose weight is its two factors before a softplus.
+
+    Each TP rank finds its own columns' part of the gradient.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return _Xielu.apply(x, F.softplus(self.weight.to(torch.promote_types(x.dtype, torch.float32))))

@@ -113,7 +113,7 @@ class WeightsAndBiases:
         self.run.log(by_samples | others | {"samples vs steps": samples}, step=iteration)
 
     def flush(self) -> None:
-        """Its own process writes and uploads as it goes."""
+        """Does nothing, since W&B's own process writes and uploads as it goes."""
 
     def close(self) -> None:
         try:

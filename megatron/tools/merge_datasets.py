@@ -37,7 +37,10 @@ def print_counts(prefix: str) -> None:
 
 
 def merge(prefixes: Sequence[str], output: str, *, modes: bool = False, piles: int = 1) -> None:
-    """With `piles`, documents are dealt to that many piles in turn, and the piles joined: Megatron's --partitions."""
+    """Joins token files into one.
+
+    With `piles`, documents are dealt to that many piles in turn, and the piles joined: Megatron's --partitions.
+    """
     dtype = TokenFile(prefixes[0]).dtype
     # One input is open at a time, since a folder may hold more than a process can open.
     for file in map(TokenFile, prefixes):

@@ -257,7 +257,7 @@ class Monitor:
 
 
 def thread_frames() -> dict[int, FrameType]:
-    """In Python 3.11, a garbage collection inside `_current_frames` can deadlock the process."""
+    """Returns each thread's frame. Python 3.11's garbage collector is paused, since it could deadlock the process."""
     pausing = sys.version_info < (3, 12) and gc.isenabled()
     if pausing:
         gc.disable()

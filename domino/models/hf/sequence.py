@@ -68,7 +68,7 @@ running: ContextVar[tuple[Sequences, Slice]] = ContextVar("running")  # each gre
 
 
 class _Mask:
-    """It is no dataclass, which FSDP would take apart and copy."""
+    """What a sequence slice's layers get as their mask. It is no dataclass, which FSDP would take apart and copy."""
 
     def __init__(self, sequences: Sequences, piece: Slice, visible: AttentionMask) -> None:
         self.sequences, self.piece, self.visible = sequences, piece, visible

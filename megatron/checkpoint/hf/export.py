@@ -77,7 +77,10 @@ def export_hf(
 
 
 def _keeping_ids(source: Source, config: Settings, tokenizer: Exported) -> Settings:
-    """For some families `AutoTokenizer` overrides the tokenizer's class. Another family may compute the same model."""
+    """Returns a config under which `AutoTokenizer` gives training's ids.
+
+    For some families it overrides the tokenizer's class. Another family may then compute the same model.
+    """
     forced, architecture = FAMILIES[config["model_type"]].tokenizer_class, config["architectures"][0]
     if tokenizer.survives(forced):
         return config

@@ -33,5 +33,5 @@ def layer_types(model: ModelConfig) -> list[str]:
 
 
 def write(model: ModelConfig, _: MoEConfig) -> Settings:
-    """These families build a window's mask even if no layer uses it, so they always need a size."""
+    """Returns the config's keys for windows. A size is always given, since an unused window's mask is built too."""
     return {"sliding_window": size(model) or model.max_position_embeddings, "layer_types": layer_types(model)}

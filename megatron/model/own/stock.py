@@ -41,7 +41,7 @@ class _Module(NamedTuple):
 
 
 class StockParts(private.TorchDispatchMode):
-    """As a dispatch mode, it sees every operator that a user's code applies to a weight without memory."""
+    """A dispatch mode that sees every operator which a user's code applies to a stock weight without memory."""
 
     def __init__(self) -> None:
         super().__init__()

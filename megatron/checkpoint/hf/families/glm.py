@@ -14,7 +14,7 @@ DENSE, SPARSE = "dense", "sparse"
 
 
 def _read_layers(config: Settings) -> Settings:
-    """transformers reads mlp_layer_types, and the model's own code first_k_dense_replace."""
+    """Reads which layers are dense. transformers uses mlp_layer_types, and GLM's own code first_k_dense_replace."""
     layers = config["num_hidden_layers"]
     kinds = config.get("mlp_layer_types") or [DENSE] + [SPARSE] * (layers - 1)
     dense = kinds.count(DENSE)

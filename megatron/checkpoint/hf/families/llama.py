@@ -24,7 +24,7 @@ def _read_biases(config: Settings) -> Settings:
 
 
 def _output_biases(config: Settings) -> dict[str, tuple[int, ...]]:
-    """attention_bias alone is --add-qkv-bias, and a bias on attention's output that we have no flag for."""
+    """Returns the shapes of attention's output biases, which attention_bias brings and --add-qkv-bias lacks."""
     layers = range(config["num_hidden_layers"] if _read_biases(config)["add_qkv_bias"] else 0)
     return {f"model.layers.{layer}.self_attn.o_proj.bias": (config["hidden_size"],) for layer in layers}
 
