@@ -92,7 +92,8 @@ def skips_with_communication_off(layouts):
     for layout in layouts:
         trials = job.build(job.configure(f"{size} --micro-batch-size 2 {layout}".split(), 2), torch.device("cpu"), 2)
         with trials.under(BASELINE):
-            skipped += [layout] * trials.engine.step(trials.batches, 1, STANDSTILL).skipped
+            if trials.engine.step(trials.batches, 1, STANDSTILL).skipped:
+                skipped.append(layout)
     return skipped
 
 

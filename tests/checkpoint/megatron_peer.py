@@ -88,7 +88,7 @@ def save(model, args, export, tp, ep):
     (folder := export.with_name("export-torch_dist")).mkdir(exist_ok=True)
     dist.barrier()
     dist_checkpointing.save(common | {"model": model.sharded_state_dict()}, str(folder))
-    rank = f"mp_rank_{dist.get_rank() % tp:02d}" + f"_{dist.get_rank():03d}" * (ep > 1)
+    rank = f"mp_rank_{dist.get_rank() % tp:02d}" + (f"_{dist.get_rank():03d}" if ep > 1 else "")
     (folder := export.with_name("export-torch") / rank).mkdir(parents=True)
     torch.save(common | {"model": model.state_dict_for_save_checkpoint()}, folder / "model_optim_rng.pt")
 

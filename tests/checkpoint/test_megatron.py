@@ -205,7 +205,9 @@ def test_legacy_stages_chunks_and_experts_are_renumbered(tmp_path, tp, chunks, e
                 model["decoder.final_layernorm.weight"] = weights["final_norm.weight"]
                 model["output_layer.weight"] = weights["embedding.weight"].chunk(tp)[t]
             content["model" if len(chunks[p]) == 1 else f"model{c}"] = model
-        rank = tmp_path / "run" / (f"mp_rank_{t:02d}" + f"_{p:03d}" * (pp > 1) + f"_{e:03d}" * (ep > 1))
+        rank = (
+            tmp_path / "run" / (f"mp_rank_{t:02d}" + (f"_{p:03d}" if pp > 1 else "") + (f"_{e:03d}" if ep > 1 else ""))
+        )
         rank.mkdir(parents=True)
         torch.save(content, rank / "model_optim_rng.pt")
     assert_same(tensors(tmp_path / "run"), {("weight", name): tensor for name, tensor in weights.items()})

@@ -104,7 +104,8 @@ def check_collectives():
         for found, exact in zip(*results):
             limit = TWICE if roundings == 2 and group.size > 2 else ONCE
             assert found.shape == exact.shape and (not found.numel() or 0 < error(found, exact) < 1.2 * limit), shape
-        same += [results[0][0]] * replicated
+        if replicated:
+            same.append(results[0][0])
 
     counts = torch.tensor([10**9 + 1, 3])
     assert torch.equal(group.all_reduce(counts.clone()).wait(), counts * group.size)

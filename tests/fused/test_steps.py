@@ -82,8 +82,12 @@ def test_a_step_matches_one_process(pool, flags, precision):
     assert_replicas_identical([shard for outcome in outcomes for shard in outcome.shards["weight"]])
     wanted = {"_forward", "_backward", "_activate", "_merge", "_summarise"}
     split = "_join" if case.config.model.multi_latent_attention else "_split"
-    wanted.update([split] * bool(case.config.model.rope_kind), ["_adamw"] * ("sgd" not in flags))
-    wanted.update(["_route", "_route_back", "_sort", "_move", "_multiply", "_add_products"] * ("experts" in flags))
+    if case.config.model.rope_kind:
+        wanted.add(split)
+    if "sgd" not in flags:
+        wanted.add("_adamw")
+    if "experts" in flags:
+        wanted.update(["_route", "_route_back", "_sort", "_move", "_multiply", "_add_products"])
     assert set(sum(launches, Counter())) == wanted
 
 

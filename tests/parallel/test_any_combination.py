@@ -41,14 +41,16 @@ def draw(seed):
     positions = "rope" if latent else one("rope", "rope", "yarn", "longrope", "learned_absolute", "none")
     optimizer = one("adam", "adam", "sgd", "muon", "muon")
     activation = one("", "--squared-relu", "--swiglu", "--geglu", "--quick-geglu")
-    layers, depths = pp * chunks + one(0, 1, 2), one(0, 0, 0, 0, 1, 2) * (positions != "learned_absolute")
+    layers, depths = pp * chunks + one(0, 1, 2), one(0, 0, 0, 0, 1, 2)
+    if positions == "learned_absolute":
+        depths = 0
     flags = [
         f"{TP} {tp} {CP} {cp} {PP} {pp} --zero-stage {zero}",
         f"--num-layers {layers} --hidden-size {one(12, 17)}",
         heads(kv * one(1, 2, 3), None if latent else kv),
         f"--seq-length {one(3, 8, 11)} --micro-batch-size {one(1, 2, 2, 3, 3)} --ffn-hidden-size {one(8, 13)}",
         f"--position-embedding-type {positions} --normalization {norm} --norm-placement {placement} {activation}",
-        one("", "--disable-bias-linear", "--disable-bias-linear" + " --add-qkv-bias" * (not latent)),
+        one("", "--disable-bias-linear", "--disable-bias-linear" if latent else "--disable-bias-linear --add-qkv-bias"),
         maybe("--untie-embeddings-and-output-weights", 0.5),
         maybe("--qk-layernorm"),
         maybe("--no-fused-qkv"),
@@ -58,12 +60,12 @@ def draw(seed):
         f"{YARN} --heed-rope-flags --original-max-position-embeddings 9 --mscale-all-dim {one(0, 0.7)}",
         "--longrope-short-factor 1 1.1 1.3 2 --longrope-long-factor 1.5 2 3 7",
         maybe(f"--softmax-type {one('off-by-one', 'learnable')}"),
-        maybe("--glu-linear-offset 1 --activation-func-clamp-value 1" * ("glu" in activation), 0.5),
+        maybe("--glu-linear-offset 1 --activation-func-clamp-value 1" if "glu" in activation else "", 0.5),
         *(maybe(f"--{name}-multiplier 0.6", 0.15) for name in ("embedding", "residual", "attention", "logits")),
         f"--mtp-num-layers {depths}",
         maybe(DOCUMENTS, 0.4),
         maybe("--apply-layernorm-1p", 0.15),
-        maybe("--apply-residual-connection-post-layernorm" * (placement != "post"), 0.15),
+        maybe("--apply-residual-connection-post-layernorm" if placement != "post" else "", 0.15),
         maybe("--calculate-per-token-loss"),
         maybe("--logits-chunk-size 100"),
         f"--optimizer {optimizer}",
@@ -82,7 +84,7 @@ def draw(seed):
         flags.append(f"{LATENT} --q-lora-rank {one(0, 7)} --v-head-dim {one(7, 12)} --rope-type {one('rope', 'yarn')}")
     else:
         flags += [maybe("--clip-qkv 1"), maybe("--attention-output-gate"), maybe("--no-rope-freq 2")]
-        flags.append(maybe("--qk-layernorm --qk-layernorm-scope projection" * (norm == "RMSNorm"), 0.4))
+        flags.append(maybe("--qk-layernorm --qk-layernorm-scope projection" if norm == "RMSNorm" else "", 0.4))
     if pp > 1 and rng.random() < 0.3:
         middle = "".join(rng.sample("t" * layers + "|" * (pp * chunks - 1), layers + pp * chunks - 1))
         flags.append(f"--pipeline-model-parallel-layout E{middle}{'m' * depths}L")

@@ -110,4 +110,4 @@ def test_attention_weight_sharding_on_fsdp_2_by_ep_2(pool, choice, groups):
         if len(group) == 4:  # they travel with the layer's norms and router, which are cut the same way
             assert sum(ranks == group and size > 8 * layer for ranks, size in gathers) == 2
         else:
-            assert [ranks for ranks, size in gathers if size == 8 * layer] == [group] * 2 * (len(group) > 1)
+            assert [ranks for ranks, size in gathers if size == 8 * layer] == ([group] * 2 if len(group) > 1 else [])

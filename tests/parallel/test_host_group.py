@@ -39,7 +39,7 @@ def exchanges():
         for size in (*range(HEAD_BYTES - 15, HEAD_BYTES - 9), 100_000):  # with its length, around one message
             assert peers.share(str(rank) * size) == str(ranks[root]) * size
             assert peers.collect("x" * size * rank) == ["x" * size * each for each in ranks if peers.leads]
-        assert peers.first(rank * (rank > 1)) == 2 and peers.first("") is None
+        assert peers.first(rank if rank > 1 else 0) == 2 and peers.first("") is None
         assert peers.together(lambda: rank, tuple) == tuple(ranks)
         assert peers.together(lambda: str(rank), lambda merged: merged + "!", "".join) == "01234!"
         with pytest.raises(UserError, match="rank 1 refuses"):

@@ -74,7 +74,7 @@ def run_adapted(case, mesh):
     for iteration in range(1, case.steps + 1):
         outcome.numbers[f"loss of step {iteration}"] = engine.step(batches(iteration), iteration, RATES).loss
     outcome.shards["weight"] = copies(engine.state()["weight"])
-    outcome.graphs = engine.graphs.failure or "replayed" * engine.graphs.replays
+    outcome.graphs = engine.graphs.failure or ("replayed" if engine.graphs.replays else "")
     mesh.release_graphs()
     return outcome
 

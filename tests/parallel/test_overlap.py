@@ -62,7 +62,7 @@ def test_todays_layers_are_hidden_too(pool, flags, layers, each_pass, split):
         assert passes(found) == {"forward": each_pass, "backward": each_pass}
         # Only the sum of a shifted embedding lies under its own slice's matmul, which is that of the logits.
         own = [flight for flight in found if not hidden_by_another_slice(flight)]
-        assert len(own) <= 2 * ("--mtp" in flags)
+        assert len(own) <= (2 if "--mtp" in flags else 0)
         assert all(any(product.sizes & {33, 34} for product in flight.under) for flight in own)
 
 
@@ -132,7 +132,7 @@ def test_staggered_slices_hide_all_but_the_very_first_collective(pool, flags, fo
         assert max(passes(bare).values(), default=0) <= 1
         # Under `hidden`, backward's second gather feeds a norm at once, and its own input gradient hides it.
         own = [flight.launch for flight in of_layers(rank, LAYERS[1:]) if not hidden_by_another_slice(flight)]
-        assert [(each.kind, each.backward) for each in own] == [("all_gather", True)] * 8 * ("hidden" in flags)
+        assert [(each.kind, each.backward) for each in own] == ([("all_gather", True)] * 8 if "hidden" in flags else [])
 
 
 @pytest.mark.parametrize(

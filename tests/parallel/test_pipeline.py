@@ -57,7 +57,8 @@ def sends_and_weight_gradients(case, mesh):
     add = Matmuls.add_weight_grad
 
     def noted(*arguments):
-        order.extend("W" * (mesh.link.unit == first))
+        if mesh.link.unit == first:
+            order.append("W")
         add(*arguments)
 
     with mock.patch.object(Matmuls, "add_weight_grad", noted), MemoryMeter() as meter:

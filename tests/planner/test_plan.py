@@ -202,7 +202,7 @@ def test_state_is_exact_for_any_model_and_layout(on_ranks, seed):
         f"--fsdp-size {random.choice((1, cp, rest, cp * rest))}",
         f"--expert-model-parallel-size {ep} --num-experts {random.choice((3,) if ep > 1 else (1, 3))}",
     ]
-    latent = f"{LATENT} --num-key-value-heads 10" * ("--add-qkv-bias" not in flags)
+    latent = f"{LATENT} --num-key-value-heads 10" if "--add-qkv-bias" not in flags else ""
     flags.append(random.choice(("", latent, ALL_HEADS, "--attention-output-gate")))
     config = job(" ".join(flags), tp * cp * pp * ep * rest)
     (held,) = on_ranks(1, held_by_each_pipeline_rank, config)

@@ -46,7 +46,7 @@ def ending(fails, world):
         note("close")
         note("release_graphs")
         try:
-            main([*TINY, "--train-iters", "3", *TP2 * (world == 2)])
+            main([*TINY, "--train-iters", "3", *(TP2 if world == 2 else [])])
         except UserError as error:
             assert str(error) == "on all ranks"
     return calls, dist.is_initialized()
