@@ -12,7 +12,7 @@ import transformers
 from megatron.batch import Batch
 from megatron.checkpoint import open_checkpoint
 from megatron.checkpoint.compare import model_differences
-from megatron.checkpoint.hf.config import config_from_flags, ignored_settings, model_of
+from megatron.checkpoint.hf.config import config_from_flags, ignored_settings, model_of, with_settings
 from megatron.checkpoint.hf.families import FAMILIES
 from megatron.config.flag import flags_of
 from megatron.errors import UserError
@@ -66,6 +66,8 @@ SMALL_MODELS = {
     "deepseek_v3": dict(DEEPSEEK, rope_scaling=dict(YARN, mscale=0.7, mscale_all_dim=1.3)),
     "deepseek_v3 Moonlight": dict(DEEPSEEK, q_lora_rank=None, n_group=1, topk_group=1, n_shared_experts=2,
                                   rms_norm_eps=1e-2),
+    "deepseek_v3 Kimi K2": dict(DEEPSEEK, n_group=1, topk_group=1, routed_scaling_factor=2.827,
+                                rope_scaling=dict(YARN, beta_fast=1.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0)),
     "deepseek_v3 dense": dict(DEEPSEEK, first_k_dense_replace=2, rope_scaling=dict(YARN, mscale_all_dim=0.8)),
     "deepseek_v3 unshared": dict(DEEPSEEK, first_k_dense_replace=0, n_shared_experts=0, num_experts_per_tok=4),
     "olmo2": SMALL,
@@ -103,6 +105,7 @@ SMALL_MODELS = {
     "qwen3_next": dict(QWEN_HYBRID, **QWEN_EXPERTS, mlp_only_layers=[1]),
     "olmo_hybrid": DELTA_NET,
     "olmo_hybrid without RoPE": dict(DELTA_NET, rope_parameters={"rope_theta": None}, linear_allow_neg_eigval=False),
+    "olmo_hybrid with null for RoPE": dict(DELTA_NET, rope_parameters=None),
     "nemotron_h": dict(NEMOTRON, hybrid_override_pattern="M*E-", num_hidden_layers=4, n_routed_experts=6, n_group=3,
                        topk_group=2, moe_intermediate_size=6, moe_shared_expert_intermediate_size=10,
                        routed_scaling_factor=2.5, layer_norm_epsilon=1e-2),
@@ -133,6 +136,9 @@ def random_model(name, folder):
         if not re.search(r"inv_freq|embed_scale|act_fn\.(beta|eps)", key):
             tensor.data += 0.2 * torch.randn_like(tensor)
     model.save_pretrained(folder)
+    if name.endswith("Kimi K2"):  # transformers knows this model_type only through the code that it names
+        own = {"model_type": "kimi_k2", "auto_map": {"AutoModelForCausalLM": "its.Own"}}
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
     return model.eval()
 
 
@@ -209,7 +215,9 @@ def published(name, folder):
     config = json.loads((CONFIGS / f"{name}.json").read_text())
     (folder / "config.json").write_text(json.dumps(config))
     config.pop("quantization_config", None)  # transformers counts the parameters of the plain model
-    return config
+    if "text_config" in config:
+        return config["text_config"] | {"tie_word_embeddings": config["tie_word_embeddings"]}
+    return config | {"model_type": config["model_type"].replace("kimi_k2", "deepseek_v3")}
 
 
 @pytest.mark.parametrize("name", some_slow(sorted(path.stem for path in CONFIGS.glob("*.json")), ["gemma-3-1b-it"]))
@@ -221,13 +229,24 @@ def test_a_published_config_passes_the_dry_run_with_transformers_count(tmp_path,
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     assert re.search(r"([\d,]+) parameters", said.out)[1] == f"{model.num_parameters():,}"
-    assert ignored_settings(config) == []
 
     source = open_checkpoint(str(tmp_path))
     again = config_from_flags(source.model, source.moe, prefer=config["model_type"])
     assert again["model_type"] == config["model_type"]
     resaved = json.loads(transformers.AutoConfig.for_model(**again).to_json_string())
     assert model_differences(source, *model_of(resaved)) == ([], [])
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.json")), ids=lambda path: path.stem)
+def test_a_published_config_draws_no_warning(path):
+    assert ignored_settings(json.loads(path.read_text())) == []
+
+
+def test_lfm2s_export_has_every_key_of_its_width():
+    earlier = json.loads((CONFIGS / "LFM2.5-1.2B.json").read_text())
+    again = with_settings(config_from_flags(*model_of(earlier), prefer="lfm2"), earlier)
+    assert {key for key in earlier if key.startswith("block_")} <= again.keys()
+    assert again["block_ff_dim"] == again["intermediate_size"] == 8192 and not again["block_auto_adjust_ff_dim"]
 
 
 @pytest.mark.parametrize(

@@ -265,7 +265,9 @@ def our_loss(ids, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"]
+)
 def test_pretrained_models(on_ranks, tmp_path, name):
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
     ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(name).encode(" ".join(text.split()))[:257]])

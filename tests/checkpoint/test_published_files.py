@@ -145,11 +145,25 @@ def test_an_adapter_of_a_multimodal_model_fits_it_in_peft(on_ranks, tmp_path):
     torch.testing.assert_close(adapted(input_ids=IDS).logits, wanted, atol=1e-5, rtol=0)
 
 
-def test_kimi_k2_is_deepseek_v3(tmp_path):
-    model = random_model("deepseek_v3 Moonlight", tmp_path / "hf")
-    rewrite(
-        tmp_path / "hf", stored(tmp_path / "hf"), model_type="kimi_k2", auto_map={"AutoModelForCausalLM": "its.Own"}
+@pytest.mark.parametrize("tied", [True, False])
+def test_mistral_3_without_a_word_on_tying_is_tied_unless_its_files_have_a_head(tmp_path, tied):
+    settings = json.loads(json.dumps(MULTIMODAL["mistral3"])) | {"tie_word_embeddings": tied}
+    model = transformers.AutoModelForImageTextToText.from_config(
+        transformers.AutoConfig.for_model("mistral3", **settings)
     )
+    model.save_pretrained(tmp_path / "hf")
+    config = json.loads((path := tmp_path / "hf/config.json").read_text())
+    del config["tie_word_embeddings"], config["text_config"]["tie_word_embeddings"]
+    path.write_text(json.dumps(config))
+    assert open_checkpoint(str(tmp_path / "hf")).model.tied == tied
+    for folder in (tmp_path / "hf", to("hf", tmp_path / "hf", tmp_path / "out")):
+        opened = type(model).from_pretrained(folder)
+        assert (opened.lm_head.weight is opened.get_input_embeddings().weight) == tied
+        assert torch.equal(opened.lm_head.weight, model.lm_head.weight)
+
+
+def test_kimi_k2_is_deepseek_v3(tmp_path):
+    model = random_model("deepseek_v3 Kimi K2", tmp_path / "hf")
     assert not any("warning" in notice for notice in open_checkpoint(str(tmp_path / "hf")).notices)
     torch.testing.assert_close(theirs(to("hf", tmp_path / "hf", tmp_path / "out"))(IDS).logits, model(IDS).logits)
 
@@ -162,7 +176,7 @@ def test_kimi_k2_is_deepseek_v3(tmp_path):
             "nemotron_h",
             dict(mamba_num_groups=8, mamba_state_dim=128, num_query_groups=8, auto_map={"AutoModelForCausalLM": "a.B"}),
         ),
-        ("qwen3_5_text", dict(output_gate_type="swish")),
+        ("ernie4_5_moe", dict(use_rmsnorm=True, moe_capacity=[64, 64, 64], moe_gate="topk", moe_use_aux_free=True)),
     ],
 )
 def test_published_keys_that_change_nothing_draw_no_refusal_or_warning(tmp_path, name, more):
@@ -176,6 +190,21 @@ def test_layers_that_we_do_not_train_come_back(tmp_path):
     weights = stored(tmp_path / "hf") | {"model.mtp_linear_proj.0.weight": torch.randn(24, 48).bfloat16()}
     rewrite(tmp_path / "hf", weights)
     assert_same(stored(to("hf", to("native", tmp_path / "hf", tmp_path / "ours"), tmp_path / "out")), weights)
+
+
+def test_untrained_layers_in_fp8_come_back_in_the_models_type(tmp_path):
+    random_model("ernie4_5_moe", tmp_path / "hf")
+    weights = {key: each.bfloat16() for key, each in stored(tmp_path / "hf").items()}
+    name, codes, scale = (
+        "model.mtp_linear_proj.0.weight",
+        torch.randn(24, 48).to(torch.float8_e4m3fn),
+        torch.tensor(0.3),
+    )
+    plain = {"model.mtp_emb_norm.0.weight": torch.randn(24)}
+    fp8 = {"quant_method": "fp8"}
+    rewrite(tmp_path / "hf", weights | plain | {name: codes, f"{name}_scale_inv": scale}, quantization_config=fp8)
+    back = stored(to("hf", to("native", tmp_path / "hf", tmp_path / "ours"), tmp_path / "out"))
+    assert_same({key: back[key] for key in back if ".mtp_" in key}, plain | {name: (codes.float() * scale).bfloat16()})
 
 
 @pytest.mark.slow

@@ -33,6 +33,15 @@ def text_config(config: Settings) -> Settings:
     return config
 
 
+def leaves_tying_to_files(config: Settings) -> bool:
+    """Says whether `transformers` ties the head to the embedding exactly if the files have no head of their own.
+
+    Mistral 3's outer config ties them by default, whatever its text model's says, and Mistral Small 3.1 has a head.
+    """
+    unsaid = config.get("model_type") == "mistral3" and "tie_word_embeddings" not in config
+    return unsaid and not config["text_config"].get("tie_word_embeddings")
+
+
 def whole_config(outer: Settings, text: Settings) -> Settings:
     """Returns the multimodal config `outer` with `text` as its text model."""
     stale = ("quantization_config", "dtype", "torch_dtype", "transformers_version", "_name_or_path", "auto_map")

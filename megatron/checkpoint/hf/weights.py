@@ -54,6 +54,8 @@ def open_hf(folder: Path, hub_name: str | None = None) -> Source:
     whole = files.read_json(folder / CONFIG)
     try:
         config, absent = _as_held(multimodal.text_config(whole), folder, hub_name)
+        if multimodal.leaves_tying_to_files(whole) and (names := _tensor_names(folder, hub_name)):
+            config["tie_word_embeddings"] = "lm_head.weight" not in map(multimodal.text_name, names)
         flags, ignored = flags_from_config(config), ignored_settings(config)
     except Unsupported as error:
         refusal = f"{folder / CONFIG} has {error}, which megatron-domino cannot compute."
@@ -72,16 +74,20 @@ def open_hf(folder: Path, hub_name: str | None = None) -> Source:
     if any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt", "tokenizer.model")):
         flags |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(folder)}
 
-    def held() -> tuple[dict[str, Stored], dict[str, Stored]]:
-        tensors = stored_tensors(download(hub_name, True, revision=folder.name) if hub_name else folder)
-        return _text_and_others(decoded(tensors, config), whole)
+    def in_files() -> dict[str, Stored]:
+        return stored_tensors(download(hub_name, True, revision=folder.name) if hub_name else folder)
 
     def index() -> Tensors:
-        return {"weight": _logical(held()[0], config, source)}
+        text, _ = _text_and_others(decoded(in_files(), config), whole)
+        return {"weight": _logical(text, config, source)}
 
     def carried() -> dict[str, bytes]:
+        """An export is not quantized, so what was gets the type of the model's plain weights, as trained ones do."""
+        plain, others = source.tensors["weight"][source.spec.embedding.words.name].dtype, {}
         with files.reading(folder):
-            others = {name: stored.read() for name, stored in held()[1].items()}
+            tensors = in_files()
+            for name, stored in _text_and_others(decoded(tensors, config), whole)[1].items():
+                others[name] = stored.read() if stored is tensors.get(name) else stored.read().to(plain)
         return {OTHER_TENSORS: safetensors.torch.save(others)} if others else {}
 
     source = Source(path=folder, format="hf", flags=flags, index=index)

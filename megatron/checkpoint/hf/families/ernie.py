@@ -27,6 +27,7 @@ def _write_experts(model: ModelConfig, moe: MoEConfig) -> Settings:
 ERNIE = LLAMA_LIKE.variant(
     "",
     defaults={"rms_norm_eps": 1e-5, "rope_theta": 5e5, "tie_word_embeddings": True},
+    harmless={"use_rmsnorm": True},
     flags={"rotary_interleaved": True},
 )
 ERNIE4_5 = ERNIE.variant(

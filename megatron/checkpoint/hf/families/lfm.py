@@ -28,6 +28,16 @@ def _read_width(config: Settings) -> Settings:
     return {"ffn_hidden_size": width}
 
 
+def _write_width(model: ModelConfig, _: MoEConfig) -> Settings:
+    """Without the adjustment the last two keys change nothing, but the published configs have them all."""
+    return {
+        "block_ff_dim": model.mlp_width,
+        "block_auto_adjust_ff_dim": False,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_multiple_of": 256,
+    }
+
+
 def _read_experts(config: Settings) -> Settings:
     layers, dense, topk = config["num_hidden_layers"], config["num_dense_layers"], config["num_experts_per_tok"]
     if dense >= layers:
@@ -75,7 +85,7 @@ LFM2 = LFM.variant(
     "Lfm2ForCausalLM",
     defaults=dict(block_auto_adjust_ff_dim=True, block_ffn_dim_multiplier=1.0, block_multiple_of=256),
     readers=(_read_width,),
-    writers=(lambda *_: {"block_auto_adjust_ff_dim": False},),
+    writers=(_write_width,),
     reads=("block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of"),
     aliases={"block_ff_dim": "intermediate_size"},
 )

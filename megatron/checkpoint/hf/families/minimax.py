@@ -33,6 +33,7 @@ MINIMAX_M2 = DECODER.variant("", **MIXTRAL_EXPERTS).variant(
     harmless={
         **dict.fromkeys(("use_mtp", "*mtp_modules", "mtp_*_layers", "mlp_intermediate_size", "shared_moe_mode"), ...),
         "layernorm_*_beta": 1,
+        "auto_map": ...,
     },
     flags={
         "qk_layernorm": True,
