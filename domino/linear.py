@@ -28,7 +28,7 @@ class Matmuls:
     """The matmuls of a linear layer, on matrices. Subclasses use other kernels or number formats."""
 
     def prepare_input(self, x: Tensor, stored: bool) -> tuple[Any, Any]:
-        """`x` as the matmuls take it, and, if it is `stored` for backward, anything to store in its place."""
+        """`x` as the matmuls take it, and, if it is `stored` for backward, any FP8 form to store in its place."""
         return x, None
 
     def prepare_grad(self, grad: Tensor) -> Any:
@@ -185,15 +185,19 @@ class _Linears(torch.autograd.Function):
         ready, ctx.stored = matmuls.prepare_input(x, stores)
         outputs = tuple([matmuls.forward(ready, *layer.used()) for layer in layers])
         narrows = [adapter.forward(out, x, seed, rows, matmuls) for adapter, rows, out in _adapters(layers, outputs)]
-        if ctx.stored is None and (trains or before is not None):
+        if ctx.stored is not None:  # its large part is saved as any other activation, so that hooks see it
+            ctx.save_for_backward(ctx.stored.by_column)
+            ctx.stored = ctx.stored._replace(by_column=None)
+        elif trains or before is not None:
             ctx.save_for_backward(tensor if shard is None else shard.detach(), *narrows)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         before, gather, seed, layers, link, matmuls, place, trains = ctx.plan
-        x, *narrows = ctx.saved_tensors or (ctx.stored,)
-        ctx.stored = None
+        x, *narrows = ctx.saved_tensors or (None,)
+        if ctx.stored is not None:
+            x, ctx.stored = ctx.stored._replace(by_column=x), None
         if x is None:
             gather = None
         if link is not None:

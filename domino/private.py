@@ -102,6 +102,11 @@ def storages(tree: Any) -> list[torch.UntypedStorage]:
     return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """Counts the tensors, in Python and in C++, that lie in this storage."""
+    return _C._storage_Use_Count(storage._cdata) - 1  # `storage` itself is one user
+
+
 def nccl_trace() -> bytes:
     return _C._distributed_c10d._dump_nccl_trace(includeStackTraces=False)
 

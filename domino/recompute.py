@@ -16,15 +16,24 @@ from domino.scheduler import Step, run, together
 Segment = Callable[[Tensor, int], Step[Tensor]]
 """Takes a slice's activations and its index. Run twice, it must compute the same, dropout included."""
 
+Keep = Callable[[Tensor, int], Callable[[], Tensor]]
+"""Takes a tensor that backward needs, and its segment's index. The result gives the tensor back."""
 
-def recompute(segments: Sequence[Segment], xs: Sequence[Tensor], link: Link, stagger: bool) -> Step[list[Tensor]]:
+
+def _in_place(x: Tensor, segment: int) -> Callable[[], Tensor]:
+    return lambda: x
+
+
+def recompute(
+    segments: Sequence[Segment], xs: Sequence[Tensor], link: Link, stagger: bool, keep: Keep | None = None
+) -> Step[list[Tensor]]:
     """Passes each slice of `xs` through the segments. In forward, slices do not wait for each other between them."""
-    inputs: list[list[Tensor]] = [[] for _ in segments]
+    inputs: list[list[Callable[[], Tensor]]] = [[] for _ in segments]
 
     @torch.no_grad()  # for each of the generator's turns
     def flow(x: Tensor, index: int) -> Step[Tensor]:
-        for segment, kept in zip(segments, inputs):
-            kept.append(x.detach())
+        for number, segment in enumerate(segments):
+            inputs[number].append((keep or _in_place)(x.detach(), number))
             x = yield from segment(x, index)
         return x
 
@@ -44,7 +53,7 @@ class _Rerun(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         segments, inputs, link, stagger = ctx.plan
         for segment in reversed(segments):
-            leaves = [x.requires_grad_() for x in inputs.pop()]
+            leaves = [kept().detach().requires_grad_() for kept in inputs.pop()]
             with torch.enable_grad():
                 outputs = run([segment(x, index) for index, x in enumerate(leaves)], link, stagger=stagger)
             torch.autograd.backward(outputs, grads)

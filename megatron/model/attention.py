@@ -47,6 +47,7 @@ class Attending(SublayerModule):
     def mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """Attends, from [rows, length, heads, width] to [tokens, heads x value width]."""
         builder, spec, sinks = self._builder, self._heads_spec, None
+        context.module = "core_attn"
         if spec.softmax != "vanilla":
             sinks = q.new_zeros(q.shape[2]) if self.sinks is None else self.sinks.weight[self._own_sinks]
         if self._query_scale:
@@ -57,7 +58,15 @@ class Attending(SublayerModule):
         mask, backend = context.mask(spec.window), builder.config.compute.attention_backend
         out = attend(q, keys, values, mask, rate, seed, backend, builder.kernels.merge, scale=spec.scale, sinks=sinks)
         rows, length, heads, width = out.shape
+        context.module = "attn_proj"
         return out.reshape(rows * length, heads * width)
+
+    def project(self, out: Tensor, context: Context) -> Step[Tensor]:
+        """Takes the heads' outputs to the residual stream."""
+        mixed = Operand(out, seed=context.adapter_seed)
+        branch = yield from self.out(mixed, self._builder.kernels.matmuls, context.residual, self.chunks(context))
+        context.module = ""
+        return branch
 
     def _with_earlier(self, k: Tensor, v: Tensor, context: Context) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the keys and values that this slice attends to: those of the slices before it, and its own."""
@@ -97,7 +106,7 @@ class Attention(Attending):
     def forward(self, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
-        builder, width = self._builder, self._spec.width
+        builder, width, context.module = self._builder, self._spec.width, "qkv_linear"
         outputs = linears(x, [each.affine for each in self._projections], builder.mesh.link, builder.kernels.matmuls)
         gate, outputs = (outputs[-1], outputs[:-1]) if self._spec.gated else (None, outputs)
         qkv = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
@@ -118,8 +127,7 @@ class Attention(Attending):
         if gate is not None:
             out = out * gate.sigmoid()
             del gate
-        mixed = Operand(out, seed=context.adapter_seed)
-        return (yield from self.out(mixed, builder.kernels.matmuls, context.residual, self.chunks(context)))
+        return (yield from self.project(out, context))
 
     def _norm_all_heads(self, qkv: Tensor) -> Step[Tensor]:
         """RMSNorm of a token's queries, and of its keys. TP ranks add up their sums of squares."""

@@ -14,7 +14,7 @@ from megatron.model.builder import ModelBuilder, Norm, StreamNorm
 from megatron.model.context import Context
 from megatron.model.residual_stream import ResidualStream
 from megatron.model.sublayer import SublayerModule, module_of
-from megatron.spec.sublayers import NormSpec
+from megatron.spec.sublayers import NORM_MODULES, NormSpec
 
 # While a user's block is built, this is told of each `Block` in it, and of its layer's name.
 ON_BUILD: ContextVar[Callable[["Block", str], None] | None] = ContextVar("on_build", default=None)
@@ -57,7 +57,11 @@ class Block(nn.Module):
         before, sublayer, after = (getattr(self, place + end) for end in ("_norm", "", "_post_norm"))
         if not (self._stock or before is None or context.residual.norms_first):  # backward runs it again
             before = context.seeded(before, f"{self._name}.{place}.norm", across_tp=True)
+        context.module = NORM_MODULES[place]
         normed = yield from stream.normed(before, not isinstance(sublayer, SublayerModule) or sublayer.every_token)
+        if normed.before is not None and context.shared.offload:  # the matmul will store the norm's input
+            context.shared.offload.assign(normed.tensor if normed.shard is None else normed.shard, context.module)
+        context.module = ""
         if self._skip_from_norm:
             normed = Operand(normed.value())
             stream.replace(context.residual.own(normed.tensor))

@@ -14,6 +14,7 @@ from torch import Tensor
 from domino import Slice, Step
 from domino.attention import AttentionMask
 from domino.linear import Operand
+from domino.offload import Offload
 from domino.scheduler import Meeting
 from domino.slices import cut
 from megatron.batch import Batch
@@ -38,6 +39,7 @@ class Shared:
     carried: dict[tuple[str, int], Any] = field(default_factory=dict)  # what sequence slices leave for the next
     goes_on: bool = False  # more tokens will follow, as in sampling, so the last slice too leaves what they need
     meetings: dict[int, Meeting[Any, Any]] = field(default_factory=dict)
+    offload: Offload | None = None  # if some of what it stores for backward moves to the host
 
     @property
     def training(self) -> bool:
@@ -66,6 +68,7 @@ class Context:
         self._draws: Counter[str] = Counter()
         self._masks: dict[int | None, AttentionMask] = {}
         self.training = shared.seed is not None
+        self.module = ""  # the part of a layer that computes now, as --offload-modules names it, if it has a name
 
     def tokens_of(self, values: Tensor) -> Tensor:
         """This rank's tokens' entries of a [micro-batch, sequence] tensor."""

@@ -162,7 +162,7 @@ class GPT(nn.Module):
     ) -> Step[list[Tensor]]:
         """Takes each slice through a stage: from token ids or the residual stream, to that stream or its loss."""
         builder, names, link = self._builder, self.stages[stage], self._builder.mesh.link
-        stagger = builder.overlap.staggered
+        stagger, offload = builder.overlap.staggered, contexts[0].shared.offload
         layers = range(stage == 0, (stage == 0) + self._trunk[stage])  # as units
 
         def through(units: range, start: Tensor, index: int) -> Step[Tensor]:
@@ -175,11 +175,14 @@ class GPT(nn.Module):
                     prefetch.enter(unit, newest(x))
                 module, context = self.units[names[unit]], contexts[index]
                 if unit in layers and not builder.stock_blocks:
-                    x = yield from run_own(module, names[unit], value(x), context)
+                    step = run_own(module, names[unit], value(x), context)
                 else:
-                    x = yield from (module.logits if logits and isinstance(module, Head) else module)(x, context)
+                    step = (module.logits if logits and isinstance(module, Head) else module)(x, context)
+                x = yield from offload.watching(step, unit, lambda: contexts[index].module) if offload else step
                 if index == len(contexts) - 1:
                     prefetch.leave(unit, newest(x))
+                    if offload:
+                        offload.unit_ended()
                 if builder.overlap.pauses_between_units:
                     yield
             return value(x)
@@ -191,7 +194,8 @@ class GPT(nn.Module):
         if not groups:
             return (yield from plain(range(len(names)), xs))
         xs = yield from plain(range(groups[0].start), xs)
-        xs = yield from recompute([partial(through, group) for group in groups], xs, link, stagger)
+        keep = (lambda x, number: offload.keep(x, groups[number].start)) if offload else None
+        xs = yield from recompute([partial(through, group) for group in groups], xs, link, stagger, keep)
         return (yield from plain(range(groups[-1].stop, len(names)), xs))
 
 

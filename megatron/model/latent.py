@@ -54,6 +54,7 @@ class LatentAttention(Attending):
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
         builder, spec = self._builder, self._spec
+        context.module = "qkv_linear"
         pieces = self._expand(x)
         del x
         if self._ulysses is None:
@@ -66,8 +67,7 @@ class LatentAttention(Attending):
             pieces = (yield from arriving).split_with_sizes([spec.width, spec.expanded, spec.rotated], 2)
             out = yield from self._ulysses.to_tokens(self._attend(pieces, context), context.token_counts)
         del pieces
-        mixed = Operand(out, seed=context.adapter_seed)
-        return (yield from self.out(mixed, builder.kernels.matmuls, context.residual, self.chunks(context)))
+        return (yield from self.project(out, context))
 
     def _expand(self, x: Operand) -> tuple[Tensor, ...]:
         """[tokens, heads, width] each: queries, keys without RoPE beside values, and the part that keys share."""

@@ -29,6 +29,8 @@ class HeadsSpec(Sublayer):
     softmax: str
     query_scale: tuple[float, int] | None  # how fast queries grow with their position, and the tokens in each step
 
+    input_module = "qkv_linear"
+
     @property
     def inner_width(self) -> int:
         return self.heads * self.value_width
@@ -61,6 +63,18 @@ class HeadsSpec(Sublayer):
         """`causal` counts the keys that a query sees on average, and otherwise the most that one can see."""
         keys = length if self.window is None else min(length, self.window + 1)
         return 6 * (keys - keys**2 / (2 * length) if causal else keys) * (self.width + self.value_width)
+
+    def stored_by_module(self, workload: Workload) -> dict[str, float]:
+        before, after = self.stored_before_heads(workload), self.stored_after_heads(workload)
+        return {"qkv_linear": before, "core_attn": max(self.stored(workload) - before - after, 0), "attn_proj": after}
+
+    def stored_before_heads(self, workload: Workload) -> float:
+        """Returns the bytes stored on the way from its input to queries, keys and values."""
+        raise NotImplementedError
+
+    def stored_after_heads(self, workload: Workload) -> float:
+        """Returns the bytes stored on the way from the heads' outputs to its own. Attention may share them."""
+        return workload.part(self.heads) * self.value_width * workload.operand_column
 
     def add_work(self, work: Work) -> None:
         workload, cp, config = work.workload, work.workload.layout.cp, work.workload.config
@@ -119,15 +133,24 @@ class AttentionSpec(HeadsSpec):
         stored: float = (2 * queries + 2 * keys) * workload.column
         if workload.layout.cp > 1 or workload.config.compute.fp8_format:  # the output is stored a second time
             stored += len(own) * self.width * workload.operand_column
+        return self.stored_before_heads(workload) + stored + self._stored_by_gate(workload)
+
+    def stored_before_heads(self, workload: Workload) -> float:
+        own, stored = share(self.heads, workload.layout.tp, workload.tp_rank), 0.0
+        queries, keys = (count * workload.layout.cp * self.width for count in self._attending(workload)[0])
         if self.norms_all_heads and workload.layout.tp > 1:
             stored += (2 * queries + 3 * keys) * workload.column
         elif self.norms:
             stored += (queries + 2 * keys) * workload.column + self.norms[0].stored(workload, queries + keys)
-        if self.gated:
-            stored += 2 * len(own) * self.width * workload.column
         if self.clip:
             stored += (len(own) + 2 * len(kv_heads_of(own, self.per_kv))) * self.width * workload.column
         return stored
+
+    def stored_after_heads(self, workload: Workload) -> float:
+        return super().stored_after_heads(workload) + self._stored_by_gate(workload)
+
+    def _stored_by_gate(self, workload: Workload) -> float:
+        return 2 * workload.part(self.heads) * self.width * workload.column if self.gated else 0
 
     def sent(self, workload: Workload) -> Counter[str]:
         return Counter(CP=sum(2 * queries + 2 * keys for queries, keys in self._attending(workload)) * self.width)

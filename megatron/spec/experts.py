@@ -79,6 +79,15 @@ class MoeSpec(Sublayer):
             + (self.shared.stored(workload) if self.shared else 0)
         )
 
+    def stored_by_module(self, workload: Workload) -> dict[str, float]:
+        (routed, copies), rows, mlp = _routing(workload), self._rows(workload), self.experts
+        activated = 0 if workload.selective else workload.part(mlp.width) * workload.operand_column
+        return {
+            "expert_fc1": rows * mlp.hidden * workload.operand_column * routed * copies,
+            "moe_act": rows * (mlp.stored(workload) - activated),
+            "expert_fc2": rows * activated,
+        }
+
     def working(self, workload: Workload) -> float:
         routed, copies = _routing(workload)
         return self._rows(workload) * (

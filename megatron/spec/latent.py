@@ -55,8 +55,10 @@ class LatentSpec(HeadsSpec):
             stored, stored_again = 4 * max(self.width, self.value_width) * attended, True
         if stored_again:
             stored += own * self.value_width * workload.operand_column
-        stored += sum(self.ranks) * workload.operand_column
-        return stored + sum(
+        return stored + self.stored_before_heads(workload)
+
+    def stored_before_heads(self, workload: Workload) -> float:
+        return sum(self.ranks) * workload.operand_column + sum(
             norm.size * workload.column + norm.stored(workload, norm.size) for norm in self.norms if norm
         )
 

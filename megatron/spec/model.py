@@ -18,22 +18,25 @@ from megatron.config.model.lora import LoraConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.parallel import SOFTMAX_BLOCK
 from megatron.spec.adapters import check_targets, with_adapters
-from megatron.spec.sublayers import NormSpec, Site, Sublayer
+from megatron.spec.sublayers import NORM_MODULES, NormSpec, Site, Sublayer
 from megatron.spec.weights import Cut, Layer, Stack, Weight
 from megatron.spec.workload import Workload
 
 
-def _normed_input(norm: NormSpec, workload: Workload, column: int, kept: bool) -> float:
-    """The bytes of a stream and its norm. `kept`: the whole result is stored, not made again in backward."""
+def _normed_input(norm: NormSpec, workload: Workload, column: int, kept: bool) -> tuple[float, float]:
+    """Returns the bytes that a norm of the stream stores, and those stored of its result.
+
+    `kept`: the whole result is stored, not made again in backward.
+    """
     own = norm.stored(workload, norm.size)
     if workload.sharding == "sequence":
         normed = (
             workload.column if kept else workload.column * workload.stream_share if workload.gathers_again else column
         )
-        return workload.stream + workload.stream_share * own + norm.size * normed
+        return workload.stream + workload.stream_share * own, norm.size * normed
     if not kept and (workload.sharding == "hidden" or workload.selective):
-        return workload.stream / workload.stream_share * workload.input_share
-    return workload.stream / workload.stream_share + own + norm.size * (workload.column if kept else column)
+        return workload.stream / workload.stream_share * workload.input_share, 0
+    return workload.stream / workload.stream_share + own, norm.size * (workload.column if kept else column)
 
 
 class Branch(NamedTuple):
@@ -47,15 +50,29 @@ class Branch(NamedTuple):
         return [stack for part in self if part for stack in part.parameters()]
 
     def stored(self, workload: Workload) -> float:
-        kept, stored = self.sublayer.keeps_input, self.sublayer.stored(workload) + workload.dropout_mask
+        stored = sum(self._stored_input(workload)) + self.sublayer.stored(workload) + workload.dropout_mask
         if self.after:  # its input; whole, unless the stream is cut by tokens
             share = workload.stream_share if workload.sharding == "sequence" else 1
             stored += share * (self.after.size * workload.column + self.after.stored(workload, self.after.size))
         if self.sublayer.folds(workload.layout) and workload.sharding == "sequence":  # nothing is gathered
             stored -= workload.config.model.hidden_size * workload.column * (1 - workload.stream_share)
+        return stored
+
+    def stored_by_module(self, workload: Workload) -> dict[str, float]:
+        """Returns the parts of `stored` that --offload-modules can name, in order."""
+        (by_norm, normed), sublayer = self._stored_input(workload), self.sublayer
+        stored = {NORM_MODULES[sublayer.place]: by_norm} if self.before else {}
+        stored |= sublayer.stored_by_module(workload)
+        if sublayer.input_module:
+            stored[sublayer.input_module] += normed
+        return stored
+
+    def _stored_input(self, workload: Workload) -> tuple[float, float]:
+        """Returns the bytes that the norm stores, and those that the sublayer stores of its input."""
+        kept = self.sublayer.keeps_input
         if self.before:
-            return stored + _normed_input(self.before, workload, workload.operand_column, kept)
-        return stored + workload.config.model.hidden_size * workload.column * (1 if kept else workload.input_share)
+            return _normed_input(self.before, workload, workload.operand_column, kept)
+        return 0, workload.config.model.hidden_size * workload.column * (1 if kept else workload.input_share)
 
     def sent(self, workload: Workload, backward: bool) -> Counter[str]:
         input_again = backward and workload.gathers_again and not self.sublayer.keeps_input
@@ -133,7 +150,7 @@ class HeadSpec:
         row, chunk = workload.part(self.words.shape[0]), self.chunk(workload)
         logits = self.norm.size * workload.column + chunk * row * workload.element if chunk else row * workload.column
         return (
-            _normed_input(self.norm, workload, workload.column, kept=bool(chunk))
+            sum(_normed_input(self.norm, workload, workload.column, kept=bool(chunk)))
             + logits
             + self.softmax_block(workload)
         )

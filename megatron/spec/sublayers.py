@@ -17,6 +17,8 @@ from megatron.spec.weights import Cut, Layer, Stack, Weight
 from megatron.spec.work import Work
 from megatron.spec.workload import Workload
 
+NORM_MODULES = {"attention": "attn_norm", "mlp": "mlp_norm"}  # Megatron's names for the norm in front of each place
+
 
 class AffineSpec(NamedTuple):
     """The parameters of a linear layer or a norm."""
@@ -110,6 +112,7 @@ class Sublayer(Part):
     place: ClassVar[Literal["attention", "mlp"]] = "attention"
     keeps_input: ClassVar[bool] = False  # it stores its whole normed input, and so never gathers that again
     routes: ClassVar[bool] = False  # it sends tokens to experts
+    input_module: ClassVar[str] = ""  # Megatron's name for the matmul that stores its input, if there is one
 
     @property
     def inner_width(self) -> int:
@@ -127,6 +130,10 @@ class Sublayer(Part):
     def stored(self, workload: Workload) -> float:
         """Returns the bytes that it keeps for backward, besides its input."""
         raise NotImplementedError
+
+    def stored_by_module(self, workload: Workload) -> dict[str, float]:
+        """Returns the parts of `stored` that --offload-modules can name, in order. Its module sets `Context.module`."""
+        return {}
 
     def working(self, workload: Workload) -> float:
         """Returns the bytes that its backward holds at once, on top of those."""

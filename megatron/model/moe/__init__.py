@@ -47,7 +47,7 @@ class MoE(SublayerModule):
         choices, weights, counts = yield from self.router(tokens, places, context)
         seed = x.seed
         if mesh.ep.size == 1:
-            out = (yield from self.experts(tokens, choices, weights, counts, choices.numel(), seed))(None)
+            out = (yield from self.experts(tokens, choices, weights, counts, choices.numel(), context, seed))(None)
             shared = yield from self._shared(tokens, seed)
         else:
             dispatch, sent = self._dispatch(choices, counts, context)
@@ -59,7 +59,7 @@ class MoE(SublayerModule):
             weights, chosen = notes.chunk(2, 1)
             choices = chosen.long() - 1
             counts = self._arrived(dispatch, choices, sent, context)
-            work = self.experts(out, choices, weights, counts, dispatch.sizes.choices, seed)
+            work = self.experts(out, choices, weights, counts, dispatch.sizes.choices, context, seed)
             del out
             sums, chunks = (yield from work), self.chunks(context, usual=1)
             step = (

@@ -17,6 +17,7 @@ from megatron.fused.expert_reference import Order, moved
 from megatron.fused.grouped_linear import Grouped, GroupedFp8
 from megatron.model.balance import Attach
 from megatron.model.builder import ModelBuilder
+from megatron.model.context import Context
 from megatron.model.mlp import MLP
 from megatron.spec.mlp import MlpSpec
 
@@ -31,7 +32,14 @@ class Experts(MLP):
         self.own = share(spec.experts or 0, builder.mesh.position.ep, builder.mesh.position.ep_rank)
 
     def forward(  # type: ignore[override]
-        self, x: Tensor, choices: Tensor, weights: Tensor, counts: Tensor, most: int, seed: Tensor | None = None
+        self,
+        x: Tensor,
+        choices: Tensor,
+        weights: Tensor,
+        counts: Tensor,
+        most: int,
+        context: Context,
+        seed: Tensor | None,
     ) -> Step[Sums]:
         """The weighted sum of each token's outputs from these experts. They have `counts` choices, `most` in all."""
         builder, kernels, each = self._builder, self._builder.kernels.experts, self._builder.kernels.matmuls
@@ -45,7 +53,9 @@ class Experts(MLP):
         factors = moved(weights.reshape(-1, 1), (one_by_one, kernels.gather, kernels.combine))
         x = moved(x, (order, kernels.gather, kernels.combine))
 
+        context.module = "expert_fc1"
         (x,) = linears(Operand(x, seed=seed), [self.up.affine], builder.mesh.link, matmuls)
+        context.module = "moe_act"
         hidden = self._activated(x, factors)._replace(seed=seed)
         del x
         if builder.overlap.pauses_between_matmuls:
@@ -53,7 +63,9 @@ class Experts(MLP):
 
         def sums(outputs: slice | None) -> Tensor:
             used = matmuls if outputs is None else Grouped(order.ends, kernels, outputs)
+            context.module = "expert_fc2" if hidden.before is None else "moe_act"
             (x,) = linears(hidden, [self.down.affine._replace(bias=None)], builder.mesh.link, used)
+            context.module = ""
             x = moved(x, (order, kernels.combine, kernels.gather))
             if (bias := self.down.affine.bias) is None:
                 return x
