@@ -10,12 +10,16 @@ from megatron.config.flag import Flag, quoted
 from megatron.config.spellings import Implied
 
 LARGEST_FILE = 2**20
+OFFLOAD_DEVICE = "zero_optimization.offload_optimizer.device"
 
 FIELD_OF_KEY = {
     "train_batch_size": "global_batch_size",
     "train_micro_batch_size_per_gpu": "micro_batch_size",
     "gradient_clipping": "clip_grad",
     "zero_optimization.stage": "zero_stage",
+    "zero_optimization.cpu_offload": "optimizer_cpu_offload",
+    OFFLOAD_DEVICE: "optimizer_cpu_offload",
+    "zero_optimization.offload_optimizer.ratio": "optimizer_offload_fraction",
     "fp16.enabled": "fp16",
     "bf16.enabled": "bf16",
     "bfloat16.enabled": "bf16",
@@ -83,6 +87,10 @@ def read_deepspeed(path: str, flags: Mapping[str, Flag]) -> DeepSpeedFile:
 
 
 def _read(key: str, value: Any, flag: Flag) -> Any:
+    if key == OFFLOAD_DEVICE:
+        if value not in ("cpu", "none", None):
+            raise ValueError(f'must be "cpu" or "none", not {quoted(json.dumps(value))}')
+        return value == "cpu"
     if flag.type is bool:
         if not isinstance(value, bool):
             raise ValueError(f"must be true or false, not {quoted(json.dumps(value))}")

@@ -28,6 +28,7 @@ def _assumptions(config: Config) -> Iterator[str]:
     asked, sent = config.compute.compression, Layout.compressible(config)
     if flags := Compression(*map(min, asked, sent)).flags:
         yield f"{flags}: what is sent is rounded to 8 bits, which changes the result slightly. Evaluation is exact."
+    yield from _narrow_moments(config)
     if config.moe.num_experts and config.moe.moe_router_force_load_balancing:
         yield (
             "Warning: --moe-router-force-load-balancing routes tokens at random. It is for timing only: "
@@ -41,6 +42,17 @@ def _assumptions(config: Config) -> Iterator[str]:
                 f"Warning: {heads} heads leave {tp * cp - heads} of each {tp * cp} ranks (TP {tp} x Ulysses {cp}) "
                 "without a head, idle during attention. The result is the same; a smaller product is faster."
             )
+
+
+def _narrow_moments(config: Config) -> Iterator[str]:
+    asked = {option(f"{name}_dtype"): kind for name, kind in config.optimizer.narrow_moments.items()}
+    if asked and not config.run.skip_train:
+        line = f"{', '.join(asked)}: Adam's state is rounded to bf16, which changes the result slightly."
+        if "fp16" in asked.values():
+            line += " It stands for fp16, which takes as much memory and cannot hold the squares of small gradients."
+        if "fp8" in asked.values():
+            line += " It takes 1 more byte a parameter than each moment in fp8; --optimizer-cpu-offload saves more."
+        yield line
 
 
 def _flag_sentences(config: Config) -> Iterator[str]:

@@ -5,6 +5,8 @@ from typing import Literal
 
 from megatron.config.flag import flag
 
+MomentType = Literal["fp32", "fp16", "bf16", "fp8"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
@@ -35,6 +37,15 @@ class OptimizerConfig:
         "duplicated", "Muon always works on whole matrices, so all are alike, and blockwise is refused above TP 1."
     )
     muon_scalar_optimizer: Literal["adam", "lion"] = flag("adam", "For what Muon leaves. Muon refuses lion.")
+    exp_avg_dtype: MomentType = flag(
+        "fp32", "How Adam's first moment is stored. fp16 and fp8 are stored as bf16. It changes the result slightly."
+    )
+    exp_avg_sq_dtype: MomentType = flag("fp32", "The same for Adam's second moment.")
+    optimizer_cpu_offload: bool = flag(
+        False, "Keep master weights and moments in the host's memory.", aliases=("--cpu-optimizer",)
+    )
+    optimizer_offload_fraction: float = flag(1.0, "The share of them, rounded up to whole buckets.", least=0, most=1)
+    no_pin_cpu_params: bool = flag(False, "Do not pin that memory. Its copies are then slower, and do not overlap.")
     clip_grad: float = flag(1.0, "Clip the gradient's norm to this; 0 turns clipping off.", least=0)
     skip_grad_norm: float | None = flag(None, "Skip the update when the gradient's norm is above this.", above=0)
     calculate_per_token_loss: bool = flag(False, "Average the loss over the global batch's tokens at once.")
@@ -52,6 +63,16 @@ class OptimizerConfig:
         """A weight's state: tensors of its shape, by their names in a checkpoint. `matrix`: Muon would take it."""
         one = self.method == "sgd" or (matrix and self.method == "muon")
         return ("momentum",) if one else ("exp_avg", "exp_avg_sq")
+
+    @property
+    def narrow_moments(self) -> dict[str, str]:
+        """The moments that are stored in bf16, each with the type that its flag asks for."""
+        asked = {"exp_avg": self.exp_avg_dtype, "exp_avg_sq": self.exp_avg_sq_dtype}
+        return {name: asked[name] for name in self.moments(False) if asked.get(name, "fp32") != "fp32"}
+
+    @property
+    def offloaded_share(self) -> float:
+        return self.optimizer_offload_fraction if self.optimizer_cpu_offload else 0.0
 
     def problems(self) -> list[str]:
         found = []

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from domino.host import PinningError
 from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.errors import UserError
@@ -20,6 +21,12 @@ EARLY = "NCCL_RUNTIME_CONNECT=0 makes NCCL take its collectives' buffers at star
 def advising(config: Config) -> Iterator[None]:
     try:
         yield
+    except PinningError as error:
+        raise UserError(
+            f"Cannot pin the memory that this job offloads to: {error}. Raise the limit on locked memory (ulimit -l, "
+            "or Docker's --ulimit memlock=-1), or offload less. --no-pin-cpu-params leaves the optimizer's state "
+            "unpinned, which is slower."
+        ) from error
     except (RuntimeError, MemoryError) as error:
         text = str(error).strip()
         plain = isinstance(error, torch.OutOfMemoryError | MemoryError) or ON_THE_HOST in text
@@ -50,4 +57,6 @@ def remedies(config: Config) -> Iterator[str]:
         yield "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1 keeps one input a layer"
     if replicated and parallel.zero_stage < 3:
         yield "--zero-stage 3 shards gradients and weights too"
+    if not config.optimizer.optimizer_cpu_offload:
+        yield "--optimizer-cpu-offload keeps the master weights and moments in the host's memory"
     yield "a larger --tensor-model-parallel-size or --pipeline-model-parallel-size, or --context-parallel-size"

@@ -57,7 +57,9 @@ class Engine:
         self.builder = builder = ModelBuilder(config, mesh, stock_blocks=config.own_block is None)
         self.model = GPT(builder, recipe)
         grad_dtype = torch.bfloat16 if config.compute.main_grads_dtype == "bf16" else builder.wide_dtype
-        self.store = Store(self.model.records(), mesh, grad_dtype if config.run.runs_backward else None)
+        self.store = Store(
+            self.model.records(), mesh, grad_dtype if config.run.runs_backward else None, config.optimizer
+        )
         if draw:
             self.store.draw(config.run.seed)
         self.optimizer = Optimizer(config, self.store, builder.kernels.adamw, builder.kernels.joins_spans)
@@ -81,6 +83,7 @@ class Engine:
     def step(self, batches: Sequence[Batch], iteration: int, rates: Rates) -> StepResult:
         """One update from this rank's micro-batches."""
         flags = self.config.optimizer
+        self.optimizer.prefetch()
         totals = self._backward(batches, iteration)
         self.model.check_parameters()
         overflowed = totals.overflows > 0
@@ -206,6 +209,7 @@ class Engine:
     def state(self, *, untrained: bool = False) -> dict[str, list[Shard]]:
         """Live views of the master weights and the optimizer's moments. After writing, call `weights_changed`.
 
+        Offloaded ones are on the host, and hold a later step's values only after another call.
         `untrained` adds a user's buffers and frozen parameters, which may be infinite or differ between ranks.
         """
         weights = self.store.weights()
@@ -216,6 +220,7 @@ class Engine:
         return {"weight": weights, **self.optimizer.state()}
 
     def weights_changed(self) -> None:
+        self.optimizer.finish()
         self.store.master_changed()
         self.builder.kernels.weights_changed()
 

@@ -5,12 +5,21 @@ import triton.language as tl
 from torch import Tensor
 
 from domino.fused.common import blocks, launch, load, program
+from megatron.fused.moments import dither
 from megatron.fused.reference import AdamSettings, Span
 
 BLOCK = 2048
 
 
 @triton.jit
+def _store_moment(AT: tl.tensor, values: tl.tensor, inside: tl.tensor, noise: tl.int32) -> None:
+    """Rounds a bf16 moment as moments.py says."""
+    if AT.dtype.element_ty == tl.bfloat16:
+        values = ((values.to(tl.int32, bitcast=True) + noise) & -65536).to(tl.float32, bitcast=True)
+    tl.store(AT, values, inside)
+
+
+@triton.jit(do_not_specialize=["noise"])
 def _adamw(
     MASTER: tl.tensor,
     GRAD: tl.tensor,
@@ -28,6 +37,7 @@ def _adamw(
     beta2: float,
     rest2: float,
     eps: float,
+    noise: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
     if tl.load(SKIP) != 0:
@@ -38,8 +48,8 @@ def _adamw(
     first = beta1 * load(FIRST + at, inside) + rest1 * grad
     second = beta2 * load(SECOND + at, inside) + rest2 * grad * grad
     master -= decay * master + tl.div_rn(rate * first, tl.sqrt_rn(second) * correction + eps)
-    tl.store(FIRST + at, first, inside)
-    tl.store(SECOND + at, second, inside)
+    _store_moment(FIRST + at, first, inside, noise)
+    _store_moment(SECOND + at, second, inside, noise)
     tl.store(MASTER + at, master, inside)
     if COPY is not None:
         tl.store(COPY + at, master, inside)
@@ -51,7 +61,7 @@ def adamw(spans: list[Span], settings: AdamSettings, factor: Tensor, skip: Tenso
     rates = lr / (1 - beta1**step), lr * weight_decay, (1 - beta2**step) ** -0.5
     numbers = [float(each) for each in (*rates, beta1, 1 - beta1, beta2, 1 - beta2, eps)]
     for master, grad, moments, copy in spans:
-        arguments = master, grad, *moments, copy, len(master), factor, skip, *numbers, BLOCK
+        arguments = master, grad, *moments, copy, len(master), factor, skip, *numbers, dither(step), BLOCK
         # Ranks that repeat a weight may hold it in spans of other sizes, and so run other builds of the kernel.
         # Without fused multiply-adds, all builds round alike.
         launch(_adamw, (blocks(len(master), BLOCK),), *arguments, num_warps=8, enable_fp_fusion=False)

@@ -20,6 +20,7 @@ from megatron.errors import UserError
 from megatron.job.agreement import Agreement
 from megatron.job.checkpoints import Checkpoints
 from megatron.job.conversations import prepare_conversations
+from megatron.job.host_memory import check_host_memory
 from megatron.launch import startup
 from megatron.launch.teardown import Groups
 from megatron.parallel.host_group import HostGroup
@@ -120,6 +121,7 @@ def prepare(
     gpu_gib = torch.cuda.get_device_properties(device).total_memory / report.GIB if device.type == "cuda" else None
     if config.own_block is None:  # before the model is built, which may run out of memory
         tell(report.describe(config, config.world_size, gpu_gib=gpu_gib))
+    check_host_memory(config, mesh, host_group)
     data = in_turns(
         host_group,
         hosts,

@@ -80,7 +80,7 @@ def _limit(result: Tensor, dtype: torch.dtype, coarse: bool) -> float:
         return torch.finfo(result.dtype).eps
     if coarse:
         return 3 * torch.finfo(torch.bfloat16).eps
-    return 3 * max(torch.finfo(dtype).eps, 1e-5)
+    return 3 * max(torch.finfo(dtype).eps, torch.finfo(result.dtype).eps, 1e-5)
 
 
 class Sizes:
@@ -137,7 +137,7 @@ class Inputs:
         yield "the loss", self._loss(kernels)
         for mixture in sizes.mixtures:
             yield from self._experts(kernels, mixture)
-        if self._rounded != torch.float32:
+        if self._rounded != torch.float32 or self._config.optimizer.offloaded_share:
             yield "Adam", self._adam(kernels, with_copy=True)
         if self._rounded == torch.float32 or self._config.parallel.zero_stage:
             yield "Adam", self._adam(kernels, with_copy=False)
@@ -299,6 +299,9 @@ class Inputs:
         master, first, second = (self.random(3008, dtype=torch.float32) for _ in range(3))
         grad = self.random(3008, dtype=self._grad_dtype)
         copy = torch.zeros_like(master, dtype=self._dtype) if with_copy else None
+        narrow = self._config.optimizer.narrow_moments
+        first = first.bfloat16() if "exp_avg" in narrow else first
+        second = second.bfloat16() if "exp_avg_sq" in narrow else second
         span = Span(master, grad, (first, second.abs_()), copy)
         for skip in (0.0, 1.0):
             scalars = (torch.tensor(value, device=self._device) for value in (0.5, skip))

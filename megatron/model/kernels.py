@@ -18,6 +18,7 @@ from megatron.config import Config
 from megatron.errors import UserError, summary
 from megatron.fused import expert_reference, reference
 from megatron.fused.expert_reference import ExpertKernels
+from megatron.fused.moments import widening
 from megatron.fused.recurrent_reference import RecurrentKernels
 from megatron.fused.reference import Dropout, Heads, NormWeights
 from megatron.model import kernel_check, vendors
@@ -128,7 +129,7 @@ def references(
         add_norm=partial(reference.add_norm, norm),
         activation=lambda name: compiled(reference.ACTIVATIONS[name]),
         split_qkv=partial(reference.split_qkv, norm, compiled(reference.rotate)),
-        adamw=partial(reference.adamw, vendor.adamw),
+        adamw=partial(reference.adamw, partial(widening, vendor.adamw)),
         quantise=compiled(quantise),
     )
 

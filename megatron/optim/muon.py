@@ -24,16 +24,20 @@ from torch import Tensor
 from domino import private
 from domino.group import Pending
 from megatron.config.optimizer import OptimizerConfig
-from megatron.fused.reference import copy_masters
+from megatron.fused.reference import Span, copy_masters
 from megatron.optim import newton_schulz
 from megatron.optim.exchange import Piece, Round, Spread, Traffic, Window, plan
+from megatron.optim.offload import Offload
 from megatron.parallel.mesh import Mesh
 
 
 class Muon:
-    def __init__(self, config: OptimizerConfig, pieces: Sequence[Piece], mesh: Mesh, wide: torch.dtype) -> None:
+    def __init__(
+        self, config: OptimizerConfig, pieces: Sequence[Piece], mesh: Mesh, wide: torch.dtype, offload: Offload
+    ) -> None:
         """Every rank must make one. `wide` is the master weights' type."""
         self._config, self._pieces, self._mesh, self._wide = config, pieces, mesh, wide
+        self._offload = offload
         self._narrow = newton_schulz.iteration_dtype(config, wide)
         self._polynomials = newton_schulz.polynomials(config)
         if mesh.device.type != "meta":  # there, a rank may be built without peers, only to be measured
@@ -53,9 +57,10 @@ class Muon:
     def _accumulate(self, skip: Tensor) -> None:
         """M -= (1 - momentum) (M - G). bf16 gradients are widened, so they go one layer at a time."""
         held = (piece for piece in self._pieces if piece.slot.rows)
-        for _, run in groupby(held, lambda piece: piece.span.grad.dtype != self._wide and piece.slot.rectangle.layer):
-            spans = [piece.span for piece in run]
-            momenta, grads = [span.moments[0] for span in spans], [span.grad.to(self._wide) for span in spans]
+        runs = groupby(held, lambda piece: piece.span.grad.dtype != self._wide and piece.slot.rectangle.layer)
+        groups = ((layer, [_momentum_alone(piece.span) for piece in run]) for layer, run in runs)
+        for _, spans in self._offload.on_device(groups):
+            momenta, grads = [span.master for span in spans], [span.grad.to(self._wide) for span in spans]
             _descend(momenta, grads, 1 - self._config.muon_momentum, 1.0, skip, ascend=True)
 
     def _round(self, work: Round, lr: float, weight_decay: float, skip: Tensor) -> Iterator[None]:
@@ -79,9 +84,13 @@ class Muon:
             self._apply(spread, flights.pop().wait(), lr, weight_decay, skip)
 
     def _gather(self, work: Round, traffic: Traffic) -> Pending:
-        sent = self._joined([span.moments[0] for span in traffic.spans])
-        if self._config.muon_nesterov:
-            sent.lerp_(self._joined([span.grad for span in traffic.spans]), 1 - self._config.muon_momentum)
+        if not traffic.spans:
+            sent = torch.empty(0, dtype=self._wide, device=self._mesh.device)
+        else:
+            sent = self._offload.joined(traffic.spans)
+            if self._config.muon_nesterov:
+                grads = torch.cat([span.grad for span in traffic.spans]).to(self._wide)
+                sent.lerp_(grads, 1 - self._config.muon_momentum)
         return work.team.all_to_all(sent, traffic.span_counts, traffic.window_counts)
 
     def _assemble(self, shapes: list[tuple[int, int, int]], windows: list[Window], arrived: Tensor) -> list[Tensor]:
@@ -108,11 +117,15 @@ class Muon:
     def _apply(self, spread: Spread, updates: Tensor, lr: float, weight_decay: float, skip: Tensor) -> None:
         parts = list(updates.to(self._wide).split([len(span.master) for span in spread.spans]))
         private.foreach_mul_(parts, [newton_schulz.scale(self._config, shape) for shape in spread.shapes])
-        _descend([span.master for span in spread.spans], parts, lr, weight_decay, skip)
-        copy_masters(spread.spans)
+        steps = [span._replace(grad=part, moments=()) for span, part in zip(spread.spans, parts)]
+        for _, spans in self._offload.on_device([(None, steps)]):
+            _descend([span.master for span in spans], [span.grad for span in spans], lr, weight_decay, skip)
+            copy_masters(spans)
 
-    def _joined(self, parts: list[Tensor]) -> Tensor:
-        return (torch.cat(parts) if parts else torch.empty(0, device=self._mesh.device)).to(self._wide)
+
+def _momentum_alone(span: Span) -> Span:
+    """Returns the span with its momentum in the master's place, so that nothing else is fetched from the host."""
+    return span._replace(master=span.moments[0], moments=(), copy=None)
 
 
 def _cut(flat: Tensor, windows: Sequence[Window]) -> list[Tensor]:

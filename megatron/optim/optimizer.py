@@ -6,6 +6,7 @@ weights and optimizer state.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -17,11 +18,14 @@ from megatron.config import Config
 from megatron.fused.reference import AdamSettings, AdamW, Span, copy_masters, scale_grads
 from megatron.optim.exchange import Piece
 from megatron.optim.muon import Muon
+from megatron.optim.offload import HostSpan, Offload
 from megatron.parallel.buckets import Bucket
 from megatron.parallel.shards import Shard
 from megatron.parallel.store import Store
-from megatron.spec.buckets import Slot
+from megatron.spec.buckets import Slot, staging_size
 from megatron.spec.muon import extents, is_matrix
+
+Call = tuple[bool, bool, Bucket | None]  # decoupled rate, weight decay, and a bucket that must go alone
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,10 @@ class Rates:
     lr: float
     decoupled_lr: float | None = None  # of the token embedding and the output layer; None: the same as `lr`
     weight_decay: float = 0.0
+
+
+def _moment_dtype(name: str, config: Config, wide: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if name in config.optimizer.narrow_moments else wide
 
 
 class _Moments:
@@ -41,7 +49,10 @@ class _Moments:
             names = config.moments(is_matrix(slot.rectangle))
             self._starts[slot.share.start] = {name: sizes[name] for name in names}
             sizes.update(dict.fromkeys(names, extent))
-        self._buffers = {name: bucket.master.new_zeros(size) for name, size in sizes.items()}
+        wide = bucket.master.dtype
+        self._buffers = {
+            name: bucket.new_state(size, _moment_dtype(name, config, wide)) for name, size in sizes.items()
+        }
 
     def of(self, first: Slot, last: Slot) -> dict[str, Tensor]:
         """Flat views, from one slot to the end of another's own rows. All between them must have the same moments."""
@@ -58,7 +69,8 @@ class Optimizer:
         self._config, self._store = config.optimizer, store
         self._kernel = adamw if self._config.method != "sgd" else self._sgd
         self.steps = 0  # successful updates
-        self._calls: dict[tuple[bool, bool, Bucket | None], list[Span]] = {}
+        self._calls: dict[Call, list[Span]] = {}
+        self._prefetched: Iterator[tuple[Call, list[Span]]] | None = None
         self._kinds = dict.fromkeys(config.moments(False) + config.moments(True))
         self._moments: list[dict[str, Tensor]] = []  # of each of the store's slots
         pieces: list[Piece] = []
@@ -78,7 +90,9 @@ class Optimizer:
                 part = slice(owned[0].share.start, owned[-1].owned.stop)
                 copy = None if bucket.copy is None else bucket.copy[part]
                 state = tuple(moments.of(owned[0], owned[-1]).values())
-                span = Span(bucket.master[part], bucket.grad_shard[part], state, copy)
+                span = (HostSpan if bucket.offloaded else Span)(
+                    bucket.master[part], bucket.grad_shard[part], state, copy
+                )
                 if muon:
                     pieces.append(Piece(slots[0], span))
                 elif len(span.master):
@@ -86,9 +100,24 @@ class Optimizer:
                     alone = bucket if bucket.grad_shard.dtype != bucket.master.dtype else None
                     self._calls.setdefault((decoupled, decays, alone), []).append(span)
         wide = torch.promote_types(store.every_bucket[0].master.dtype, torch.float32)
-        self._muon = Muon(self._config, pieces, store.mesh, wide) if config.uses_muon else None
+        on_host = sum(len(bucket.master) for bucket in store.buckets if bucket.offloaded)
+        dtypes = [wide, *(_moment_dtype(name, config, wide) for name in config.moments(False))]
+        staged = 0 if config.run.skip_train else staging_size(on_host)
+        self._offload = Offload(store.host, store.mesh.device, staged, dtypes)
+        self._muon = Muon(self._config, pieces, store.mesh, wide, self._offload) if config.uses_muon else None
+
+    def prefetch(self) -> None:
+        """Starts to fetch the offloaded state that the coming update takes first."""
+        if self._prefetched is None:
+            self._prefetched = self._offload.on_device(self._calls.items())
+
+    def finish(self) -> None:
+        """Waits for offloaded state to get home. Call it between steps, before the state is read or written."""
+        self._prefetched = None  # a step that raised may have left it
+        self._offload.finish()
 
     def state(self) -> dict[str, list[Shard]]:
+        self.finish()
         found: dict[str, list[Shard]] = {name: [] for name in self._kinds}
         for shard, moments in zip(self._store.shards(lambda bucket: bucket.master), self._moments, strict=True):
             for name, values in moments.items():
@@ -104,13 +133,15 @@ class Optimizer:
         if self._muon:
             if self._store.buckets:  # a pipeline's stage may train nothing
                 private.foreach_mul_([bucket.grad_shard for bucket in self._store.buckets], factor)
-            self._muon.update(rates.lr, rates.weight_decay, skip)
             factor = torch.ones_like(factor)
-        for (decoupled, decays, _), spans in self._calls.items():
+        calls, self._prefetched = self._prefetched or self._offload.on_device(self._calls.items()), None
+        for (decoupled, decays, _), spans in calls:
             lr = rates.decoupled_lr if decoupled and rates.decoupled_lr is not None else rates.lr
             decay = rates.weight_decay if decays else 0.0
             settings = AdamSettings(self.steps + 1, lr, config.adam_beta1, config.adam_beta2, decay, config.adam_eps)
             scaled = self._kernel(spans, settings, factor, skip)
+        if self._muon:
+            self._muon.update(rates.lr, rates.weight_decay, skip)
         self._store.master_changed(copied=True)
         return scaled or self._muon is not None
 

@@ -10,9 +10,10 @@ reduce-scattered over the first and all-reduced over the second; updated weights
     3                   only while in use   as 2
 
 A bucket of frozen weights has no gradients and no wider master. It never changes, so only stage 3 cuts it.
+An offloaded bucket has its master on the host, and on the device a copy of it in the weights' type.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -24,13 +25,21 @@ from domino.pending import Pending, TwoSteps
 from megatron.parallel.shards import Records
 from megatron.spec.buckets import lay_out, stage_of
 
+HostBuffer = Callable[[int, torch.dtype], Tensor]  # makes so many zeros on the host
+
 
 class Bucket:
     def __init__(
-        self, records: Records, shards: Group, replicas: Group, stage: int, grad_dtype: torch.dtype | None
+        self,
+        records: Records,
+        shards: Group,
+        replicas: Group,
+        stage: int,
+        grad_dtype: torch.dtype | None,
+        host_buffer: HostBuffer | None = None,
     ) -> None:
-        """With no `grad_dtype` it keeps no gradients, and can only be evaluated."""
-        self.shards, self.replicas = shards, replicas
+        """With no `grad_dtype` it keeps no gradients, and can only be evaluated. With `host_buffer` it is offloaded."""
+        self.shards, self.replicas, self._host_buffer = shards, replicas, host_buffer
         self.frozen = next(iter(records.values()))[0].frozen
         self.stage = stage_of(stage, shards.size, self.frozen)
         self.repeated_over = [replicas] if self.stage else [replicas, shards]
@@ -47,8 +56,13 @@ class Bucket:
             parameter.data = self.weights[place].view(shape)
             parameter.grad_dtype = grad_dtype
         master_dtype = like.dtype if self.frozen else torch.promote_types(like.dtype, torch.float32)
-        shared = self.stage == 0 and master_dtype == like.dtype
-        self.master = self.weights if shared else like.new_zeros(shard_size, dtype=master_dtype)
+        shared = self.stage == 0 and master_dtype == like.dtype and not self.offloaded
+        self.master = self.weights if shared else self.new_state(shard_size, master_dtype)
+        self.copy: Tensor | None = None  # the master in the weights' type, which each update writes too
+        if self.stage == 0 and not shared:
+            self.copy = self.weights
+        elif self.offloaded:
+            self.copy = like.new_zeros(shard_size)
         # Stage 1 has no more use for the whole gradients once they are sent, so their sum comes back in their place.
         grads_size = max(whole_size, shard_size) if self.stage == 1 else shard_size
         self._kept_grads = like.new_zeros(grads_size if grad_dtype else 0, dtype=grad_dtype)
@@ -72,21 +86,25 @@ class Bucket:
         return sum(len(s.rows if self.stage == 3 else s.rectangle.rows) * s.rectangle.width for s in self.slots)
 
     @property
-    def copy(self) -> Tensor | None:
-        """The half-precision weights, where they lie as the master's do."""
-        return None if self.stage or self.master is self.weights else self.weights
+    def offloaded(self) -> bool:
+        return self._host_buffer is not None
+
+    def new_state(self, size: int, dtype: torch.dtype) -> Tensor:
+        """Returns zeros in the memory that holds the master."""
+        return self._host_buffer(size, dtype) if self._host_buffer else self.weights.new_zeros(size, dtype=dtype)
 
     def master_changed(self, copied: bool) -> None:
         if self.stage:
             self._current = False
-        elif self.copy is not None and not copied:
-            self.copy.copy_(self.master)
+        if self.copy is not None and not copied:
+            self.copy.copy_(self.master, non_blocking=True)
 
     def request(self, user: Hashable) -> None:
         """Starts to gather the whole weights, unless they are here. They stay until `user` releases them."""
         self._users.add(user)
         if not self._current and self._gathering is None:
-            self._gathering = self.shards.all_gather(self.master.to(self.weights.dtype))
+            own = self.master.to(self.weights.dtype) if self.copy is None else self.copy
+            self._gathering = self.shards.all_gather(own)
 
     def acquire(self, user: Hashable) -> None:
         self.request(user)

@@ -15,43 +15,44 @@ import torch
 from torch import Tensor, nn
 
 from domino import private
+from domino.host import Host
+from megatron.config.optimizer import OptimizerConfig
 from megatron.parallel.buckets import Bucket
 from megatron.parallel.initial import initialise
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.shards import Records, Shard
-from megatron.spec.buckets import Slot
+from megatron.spec.buckets import Slot, lay_out, offloaded
 from megatron.spec.program import Schedule, Task, Visit, visits
+from megatron.spec.weights import Rectangle
 
 _SCATTERS_IN_FLIGHT = 2  # units; each holds a copy of its whole gradients
 
 
 class Store:
-    def __init__(self, units: dict[str, Records], mesh: Mesh, grad_dtype: torch.dtype | None) -> None:
-        self.mesh = mesh
+    def __init__(
+        self, units: dict[str, Records], mesh: Mesh, grad_dtype: torch.dtype | None, optimizer: OptimizerConfig
+    ) -> None:
+        self.mesh, self.host = mesh, Host(mesh.link, mesh.device)
         self.buckets: list[Bucket] = []  # of the weights that are trained
         self.every_bucket: list[Bucket] = []
-        self.owned: dict[
-            str, list[Bucket]
-        ] = {}  # the trained ones; a tied weight belongs to the first unit that has it
-        self.used: dict[str, list[Bucket]] = {}
+        # The trained ones of each unit. A tied weight belongs to the first unit that has it.
+        self.owned: dict[str, list[Bucket]] = {name: [] for name in units}
         self._scattering: deque[list[Bucket]] = deque()
+        parts = list(_parts(units, mesh))
+        shard_sizes = [_shard_size(part, mesh) for _, part in parts if not _first(part).frozen]
+        on_host = offloaded(shard_sizes, optimizer.offloaded_share)
+        host_buffer = partial(self.host.buffer, pin=not optimizer.no_pin_cpu_params)
         homes: dict[nn.Parameter, Bucket] = {}
-        for name, records in units.items():
-            parts: dict[object, Records] = {}
-            for parameter in (parameter for parameter in records if parameter not in homes):
-                first = records[parameter][0]
-                key = mesh.layout.bucket_axes(first.zero_class), parameter.dtype, first.frozen
-                parts.setdefault(key, {})[parameter] = records[parameter]
-            self.owned[name] = []
-            for part in parts.values():
-                kind = next(iter(part.values()))[0].zero_class
-                bucket = Bucket(part, mesh.shards[kind], mesh.replicas[kind], mesh.layout.zero_stage, grad_dtype)
-                self.every_bucket.append(bucket)
-                if not bucket.frozen:
-                    self.owned[name].append(bucket)
-                homes |= dict.fromkeys(part, bucket)
-            self.used[name] = list(dict.fromkeys(homes[parameter] for parameter in records))
-            self.buckets += self.owned[name]
+        for name, part in parts:
+            kind, frozen = _first(part).zero_class, _first(part).frozen
+            home = host_buffer if len(self.buckets) < on_host and not frozen else None
+            bucket = Bucket(part, mesh.shards[kind], mesh.replicas[kind], mesh.layout.zero_stage, grad_dtype, home)
+            self.every_bucket.append(bucket)
+            if not frozen:
+                self.buckets.append(bucket)
+                self.owned[name].append(bucket)
+            homes |= dict.fromkeys(part, bucket)
+        self.used = {name: list(dict.fromkeys(map(homes.__getitem__, records))) for name, records in units.items()}
         self._partial_grads = self._find_partial_grads()
 
     def draw(self, seed: int, only: Container[str] | None = None) -> None:
@@ -126,6 +127,28 @@ class Store:
             total = self.mesh.groups[index].all_reduce(grads[0] if len(grads) == 1 else torch.cat(grads)).wait()
             if len(grads) > 1:
                 private.foreach_copy_(grads, total.split([len(grad) for grad in grads]))
+
+
+def _parts(units: dict[str, Records], mesh: Mesh) -> Iterator[tuple[str, Records]]:
+    """Yields the parameters of each bucket, with the name of its unit."""
+    placed: set[nn.Parameter] = set()
+    for name, records in units.items():
+        parts: dict[object, Records] = {}
+        for parameter in (parameter for parameter in records if parameter not in placed):
+            first = records[parameter][0]
+            key = mesh.layout.bucket_axes(first.zero_class), parameter.dtype, first.frozen
+            parts.setdefault(key, {})[parameter] = records[parameter]
+        placed.update(records)
+        yield from ((name, part) for part in parts.values())
+
+
+def _first(part: Records) -> Rectangle:
+    return next(iter(part.values()))[0]
+
+
+def _shard_size(part: Records, mesh: Mesh) -> int:
+    shards = mesh.shards[_first(part).zero_class].size if mesh.layout.zero_stage else 1
+    return lay_out(part.values(), shards, 0)[-1][-1].share.stop
 
 
 def _own_slots(buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, Slot]]:

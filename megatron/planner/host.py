@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from megatron.planner.rank import RankPlan
+from megatron.planner.state import optimizer_bytes
 
 
 class HostMemory(NamedTuple):
@@ -10,7 +11,23 @@ class HostMemory(NamedTuple):
 
     optimizer: int = 0  # master weights and moments
     activations: float = 0
+    checkpoint: int = 0  # the copy that --async-save writes from, averaged over replicas
 
 
 def host_memory(rank: RankPlan) -> HostMemory:
-    return HostMemory()
+    return HostMemory(
+        optimizer=sum(count * optimizer_bytes(each, rank.workload) for count, each in rank.buckets() if each.offloaded),
+        checkpoint=_saved_copy(rank),
+    )
+
+
+def _saved_copy(rank: RankPlan) -> int:
+    flags, workload = rank.config.checkpoint, rank.workload
+    if not (flags.save and flags.async_save):
+        return 0
+    total = 0
+    for count, bucket in rank.buckets():
+        if not bucket.frozen:
+            saved = bucket.shard * workload.wide_element if flags.no_save_optim else optimizer_bytes(bucket, workload)
+            total += count * saved // bucket.replicas
+    return total

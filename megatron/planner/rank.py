@@ -7,9 +7,10 @@ from functools import cached_property
 
 from domino.slices import share
 from megatron.config import Config
-from megatron.config.layout import Layout, WeightClass, kv_heads_of
+from megatron.config.layout import Axes, Layout, WeightClass, kv_heads_of
 from megatron.planner.moves import Sharing
-from megatron.planner.state import BucketPlan, State, buckets_of
+from megatron.planner.state import BucketPlan, State, buckets_of, staging_bytes
+from megatron.spec.buckets import offloaded
 from megatron.spec.model import ModelSpec, PredictionSpec, Unit, spec_of
 from megatron.spec.schedule import Overlap, recompute_groups
 from megatron.spec.workload import Workload
@@ -89,14 +90,32 @@ class RankPlan:
         return buckets_of(unit, self.layout, self.workload.tp_rank, only)
 
     def buckets(self, only: WeightClass | None = None) -> list[tuple[int, BucketPlan]]:
-        """Each bucket of each kind of unit, and how many such units there are."""
-        return [(count, bucket) for unit, count in self.units.items() for bucket in self.buckets_of(unit, only)]
+        """Each bucket of each kind of unit, and how many there are of it. Offloaded ones are listed apart."""
+        found = []
+        for unit, count in self.units.items():
+            for bucket in self.buckets_of(unit, only):
+                on_host = 0 if bucket.frozen or not self._offloaded else self._offloaded[unit, bucket.axes]
+                if on_host:
+                    found.append((on_host, bucket._replace(offloaded=True)))
+                if count > on_host:
+                    found.append((count - on_host, bucket))
+        return found
+
+    @cached_property
+    def _offloaded(self) -> Counter[tuple[Unit, tuple[Axes, ...]]]:
+        """How many buckets of each kind keep their state on the host."""
+        if not (fraction := self.config.optimizer.offloaded_share):
+            return Counter()
+        trained = [(unit, bucket) for unit in self.order for bucket in self.buckets_of(unit) if not bucket.frozen]
+        count = offloaded([bucket.shard for _, bucket in trained], fraction)
+        return Counter((unit, bucket.axes) for unit, bucket in trained[:count])
 
     @property
     def partial_gradients(self) -> int:
         """Bytes that TP ranks sum once a step: of norms, routers, and a shared expert that folding leaves whole."""
         return sum(count * bucket.repeated for count, bucket in self.buckets()) * self.workload.gradient_element
 
-    @property
+    @cached_property
     def state(self) -> State:
-        return State.of(self.buckets(), self.workload)
+        buckets = self.buckets()
+        return State.of(buckets, self.workload)._replace(staging=staging_bytes(buckets, self.workload))

@@ -7,6 +7,7 @@ from domino.slices import share
 from megatron.config import Config
 from megatron.config.fit import USABLE
 from megatron.config.layout import WEIGHT_CLASSES, Layout, kv_heads_of
+from megatron.planner.host import host_memory
 from megatron.planner.memory import memory, schedule_of
 from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import idle_share
@@ -31,6 +32,7 @@ def describe(config: Config, world_size: int, spec: ModelSpec | None = None, gpu
         "Mesh": _mesh(ranks[0]),
         "Batch": _batch(ranks[0]),
         "Memory": _memory(ranks, gpu_gib),
+        "Host": _host(ranks),
         "Traffic": _traffic(ranks),
         "Weights": _weights(ranks),
     }
@@ -131,6 +133,8 @@ def _memory(ranks: list[RankPlan], gpu_gib: float | None) -> Iterator[str]:
         "gradients": state.gradients,
         "optimizer moments": state.moments,
     }
+    if state.staging:
+        exact["offload buffers"] = state.staging
     rows = [[name, size_text(size), f"{size:,} bytes"] for name, size in exact.items()]
     if rank.layout.zero_stage == 3:
         rows[0][2] += "; ZeRO 3 gathers them from the master weights"
@@ -149,6 +153,19 @@ def _memory(ranks: list[RankPlan], gpu_gib: float | None) -> Iterator[str]:
     yield from aligned(rows, "<><")
     if gpu_gib:
         yield _verdict(ranks[0], used.peak / GIB, gpu_gib)
+
+
+def _host(ranks: list[RankPlan]) -> Iterator[str]:
+    held = max(map(host_memory, ranks), key=sum)
+    parts = {
+        "master weights and moments": held.optimizer,
+        "activations": held.activations,
+        "--async-save's copy": held.checkpoint,
+    }
+    if listed := ", ".join(f"{name} {size_text(size)}" for name, size in parts.items() if size):
+        yield f"up to {size_text(sum(held))} of the host's memory for each GPU: {listed}"
+    else:
+        yield "nothing is offloaded to the host's memory"
 
 
 def _verdict(rank: RankPlan, peak: float, gpu_gib: float) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from megatron.config.layout import Axes, Layout, WeightClass
 from megatron.spec import muon
-from megatron.spec.buckets import lay_out, stage_of
+from megatron.spec.buckets import STAGING_BUFFERS, lay_out, stage_of, staging_size
 from megatron.spec.model import Branch, Unit
 from megatron.spec.weights import Position, Rectangle, Stack
 from megatron.spec.workload import Workload
@@ -23,36 +23,59 @@ class BucketPlan(NamedTuple):
     largest: int  # elements of the largest whole matrix among them
     axes: tuple[Axes, ...]  # of its shards, and of its replicas
     frozen: bool = False  # it has no gradients, master copy or moments
+    offloaded: bool = False  # its master weights and moments are on the host
 
 
 class State(NamedTuple):
-    """Bytes kept between steps."""
+    """Bytes that the device keeps between steps."""
 
     weights: int  # what the matmuls read; under ZeRO 3 they are gathered from the master's shards
     master: int  # fp32 copies or shards, where they are not the weights themselves
     gradients: int
     moments: int
+    staging: int = 0  # through which offloaded state passes
 
     @classmethod
     def of(cls, buckets: Iterable[tuple[int, BucketPlan]], workload: Workload) -> "State":
         """Each bucket comes with how many there are of it."""
-        whole = master = gradients = shard = matrices = 0
+        whole = master = gradients = moments = 0
         for count, bucket in buckets:
             if bucket.frozen:
                 whole += count * bucket.shard
                 continue
             if bucket.stage < 3:
                 whole += count * bucket.whole
-            if bucket.stage > 0 or workload.wide_element > workload.element:
-                master += count * bucket.shard
             gradients += count * (max(bucket.whole, bucket.shard) if bucket.stage == 1 else bucket.shard)
-            shard += count * bucket.shard
-            matrices += count * bucket.matrices
-        moments = len(workload.config.moments(True)) * matrices + len(workload.config.moments(False)) * (
-            shard - matrices
-        )
+            if not bucket.offloaded:
+                moments += count * moment_bytes(bucket, workload)
+                if bucket.stage > 0 or workload.wide_element > workload.element:
+                    master += count * bucket.shard
+            elif bucket.stage > 0:  # the shard that weights are gathered from
+                whole += count * bucket.shard
         gradients *= workload.gradient_element if workload.config.run.runs_backward else 0
-        return cls(whole * workload.element, master * workload.wide_element, gradients, moments * workload.wide_element)
+        return cls(whole * workload.element, master * workload.wide_element, gradients, moments)
+
+
+def moment_bytes(bucket: BucketPlan, workload: Workload) -> int:
+    others = bucket.shard - bucket.matrices
+    return bucket.matrices * _moments_of_weight(True, workload) + others * _moments_of_weight(False, workload)
+
+
+def optimizer_bytes(bucket: BucketPlan, workload: Workload) -> int:
+    """Returns the bytes of a trained bucket's master weights and moments."""
+    return bucket.shard * workload.wide_element + moment_bytes(bucket, workload)
+
+
+def staging_bytes(buckets: Iterable[tuple[int, BucketPlan]], workload: Workload) -> int:
+    if workload.config.run.skip_train:
+        return 0
+    weights = staging_size(sum(count * bucket.shard for count, bucket in buckets if bucket.offloaded))
+    return STAGING_BUFFERS * weights * (workload.wide_element + _moments_of_weight(False, workload))
+
+
+def _moments_of_weight(matrix: bool, workload: Workload) -> int:
+    narrow = workload.config.optimizer.narrow_moments
+    return sum(2 if name in narrow else workload.wide_element for name in workload.config.moments(matrix))
 
 
 @lru_cache(maxsize=4096)

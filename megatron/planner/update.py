@@ -13,7 +13,7 @@ from megatron.planner.moves import Item, first_unit
 from megatron.planner.muon import muon_traffic
 from megatron.planner.passes import FULL_PRECISION, Pass
 from megatron.planner.rank import RankPlan
-from megatron.planner.state import BucketPlan
+from megatron.planner.state import BucketPlan, optimizer_bytes
 from megatron.planner.traffic import bucket_bytes
 from megatron.planner.work import CODEC
 from megatron.spec import muon
@@ -143,7 +143,7 @@ def _transfers(rank: RankPlan, bucket: BucketPlan, cluster: Cluster) -> list[Tra
 def optimizer_seconds(rank: RankPlan, cluster: Cluster) -> float:
     """Clearing the gradients, their norm, and the update."""
     workload, state = rank.workload, rank.state
-    shard = sum(count * bucket.shard for count, bucket in rank.buckets() if not bucket.frozen)
+    shard = sum(count * bucket.shard for count, bucket in rank.buckets() if not (bucket.frozen or bucket.offloaded))
     narrow = workload.element < workload.wide_element
     each = 2 * (workload.wide_element + workload.gradient_element) + (workload.element if narrow else 0)
     if not workload.fused:  # the clip and the half-precision copy are passes of their own
@@ -151,7 +151,18 @@ def optimizer_seconds(rank: RankPlan, cluster: Cluster) -> float:
     seconds = (state.gradients + 2 * state.moments + shard * each) / cluster.memory_bandwidth / 1e9
     if not cluster.on_gpu:
         seconds += BUCKET_OPERATORS * len(rank.order) * cluster.operator_us / 1e6
-    return seconds + (_muon_seconds(rank, cluster) if rank.config.uses_muon else 0)
+    return seconds + _offload_seconds(rank, cluster) + (_muon_seconds(rank, cluster) if rank.config.uses_muon else 0)
+
+
+def _offload_seconds(rank: RankPlan, cluster: Cluster) -> float:
+    """The fetches set the pace, and hide the kernels and the way home. Muon fetches its momentum twice."""
+    workload, fetched, gradients = rank.workload, 0, 0
+    for count, bucket in rank.buckets():
+        if bucket.offloaded:
+            again = bucket.matrices * workload.wide_element // bucket.replicas if rank.config.uses_muon else 0
+            fetched += count * (optimizer_bytes(bucket, workload) + again)
+            gradients += count * bucket.shard * workload.gradient_element  # read for their norm
+    return cluster.host_copy(fetched) + gradients / cluster.memory_bandwidth / 1e9
 
 
 def _muon_seconds(rank: RankPlan, cluster: Cluster) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,19 @@ from megatron.config.run import LoggingConfig
 from megatron.engine.step import Engine
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.shards import Shard
+from megatron.spec.buckets import STAGED
 from megatron.spec.weights import Layer
 
 
 def squares(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)).double() ** 2
+
+
+def squares_on(device: torch.device, tensor: Tensor) -> Tensor:
+    """Offloaded weights pass the device in parts, which is quicker than a sum on the host."""
+    if tensor.device.type == device.type:
+        return squares(tensor)
+    return torch.stack([squares(part.to(device)) for part in tensor.view(-1).split(STAGED)]).sum()
 
 
 def zeros(tensor: Tensor) -> Tensor:
@@ -46,7 +55,8 @@ def measure(flags: LoggingConfig, engine: Engine, host_group: HostGroup) -> dict
     """Returns the fields of `Step` that the flags ask for. Every rank must call it."""
     found: dict[str, Any] = {}
     if flags.log_params_norm:
-        found["params_norm"] = math.sqrt(sum(by_layer(engine.state()["weight"], squares, host_group).values()))
+        layers = by_layer(engine.state()["weight"], partial(squares_on, engine.mesh.device), host_group)
+        found["params_norm"] = math.sqrt(sum(layers.values()))
     gradients = engine.gradients() if flags.log_num_zeros_in_grad or flags.log_layer_grad_norms else []
     if flags.log_num_zeros_in_grad:
         found["num_zeros"] = float(sum(by_layer(gradients, zeros, host_group).values()))

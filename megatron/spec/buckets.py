@@ -5,11 +5,14 @@ rectangle own the same rows of it. A rank's share is padded to the largest share
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from megatron.spec.weights import Rectangle
 
 ALIGNMENT = 64  # elements; GPU kernels are fastest on matrices that start at a multiple of 128 bytes
+STAGING_BUFFERS = 3  # through which offloaded state passes the device: one arrives, one is updated and one leaves
+STAGED = 2**23  # the most weights in one of them
 
 
 class Slot(NamedTuple):
@@ -43,3 +46,15 @@ def lay_out(parameters: Iterable[Sequence[Rectangle]], shards: int, rank: int) -
             found[-1].append(Slot(rectangle, *spans, rectangle.rows[rank * each : (rank + 1) * each]))
             whole, share = spans[0].stop, spans[1].stop
     return found
+
+
+def offloaded(shards: Sequence[int], fraction: float) -> int:
+    """Returns how many of the first buckets keep their state on the host: the fewest that have `fraction` of it."""
+    wanted = fraction * sum(shards)
+    return sum(before < wanted for before in accumulate(shards[:-1], initial=0)) if shards else 0
+
+
+def staging_size(on_host: int) -> int:
+    """Returns the weights in a staging buffer. Few are still cut into 16 batches, so that their copies overlap."""
+    size = min(STAGED, -(-on_host // 16))
+    return size + -size % ALIGNMENT

@@ -149,8 +149,11 @@ def test_every_pattern_decides_a_flag_and_every_alternative_exists():
 
 
 def test_a_lower_storage_precision_is_reported_with_its_cost():
-    (line,) = notices(job("--bf16 --exp-avg-dtype fp8 --exp-avg-sq-dtype bf16 --main-params-dtype fp32"))
-    assert "--exp-avg-dtype, --exp-avg-sq-dtype: the optimizer's state is fp32 (5 more bytes a parameter)" in line
+    master, moments = notices(job("--bf16 --exp-avg-dtype fp8 --exp-avg-sq-dtype bf16 --main-params-dtype fp16"))
+    assert "--main-params-dtype: master weights are fp32" in master
+    assert "--optimizer-cpu-offload takes them off the GPU (2 more bytes a parameter)" in master
+    assert "--exp-avg-dtype, --exp-avg-sq-dtype: Adam's state is rounded to bf16, which changes the result" in moments
+    assert "1 more byte a parameter than each moment in fp8" in moments
 
 
 def test_the_line_warns_that_document_masks_are_honoured():

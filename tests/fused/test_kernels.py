@@ -9,6 +9,7 @@ from domino import fp8
 from domino.attention import slices as attention
 from domino.fused import merge, quantise
 from megatron.fused import activation, adam, latent, loss, norm, qkv, reference
+from megatron.fused.moments import widening
 from megatron.fused.reference import AdamSettings, Dropout, Heads, NormWeights, Span
 from megatron.model.latent import join_latent
 
@@ -199,6 +200,21 @@ def test_adam(size, grad_dtype, copy, skip):
 
     expected = update(partial(reference.adamw, reference.adam_kernel), torch.float64)
     assert_close(update(adam.adamw, F32), expected, F32)
+
+
+@pytest.mark.parametrize(("step", "dtypes"), [(3, (BF16, BF16)), (5, (F32, BF16))])
+def test_adam_rounds_bf16_moments_as_its_definition_does(step, dtypes):
+    def update(kernel):
+        first, second = (random(2051, seed=i).to(dtype) for i, dtype in enumerate(dtypes))
+        span = Span(random(2051, seed=2), random(2051, seed=3), (first, second.abs_()), None)
+        kernel([span], AdamSettings(step, 0.5, 0.7, 0.8, 0.3, 0.1), torch.tensor(0.3), torch.tensor(0.0))
+        return span.master, first, second
+
+    found, expected = update(adam.adamw), update(partial(reference.adamw, partial(widening, reference.adam_kernel)))
+    assert_close(found[:1], expected[:1], F32)
+    for ours, theirs in zip(found, expected):
+        if ours.dtype == BF16:  # the last bit of fp32 may tip a rounding
+            assert (ours != theirs).sum() <= 2
 
 
 @pytest.mark.parametrize("format", [fp8.E4M3, fp8.E5M2])

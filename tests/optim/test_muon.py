@@ -233,7 +233,7 @@ def test_the_plan_has_the_state_to_the_byte_and_estimates_the_update(pool, world
     case = Case(world, f"{DEEP} --hidden-size 32 --ffn-hidden-size 70 {flags}", precision="--bf16")
     states, peaks, sent = zip(*pool.run(measure_update, case))
     (rank,) = RankPlan.all_of(case.config, Layout.of(case.config, world))
-    assert rank.state == states[0]
+    assert rank.state == (*states[0], 0)
     assert (
         rank.state.moments < 0.65 * RankPlan.all_of(case.config.replace(optimizer="adam"), rank.layout)[0].state.moments
     )
