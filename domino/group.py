@@ -141,14 +141,14 @@ class Group:
         return self._start("all_to_all", x.nbytes, out, dist.all_to_all_single, out, x, list(receive), list(send))
 
     def send(self, x: Tensor, to: int) -> Pending:
-        """`to` is a global rank."""
+        """Starts sending to the global rank `to`."""
         if coded := self.coded(x):
             return coded.send(x, to)
         x = x.contiguous()
         return self._launch("send", x.nbytes, x, lambda: self._transfer(dist.isend, x, to))
 
     def receive(self, into: Tensor, source: int) -> Pending:
-        """`source` is a global rank."""
+        """Starts receiving from the global rank `source`."""
         if coded := self.coded(into):
             return coded.receive(into, source)
         if self.link.muted:

@@ -22,7 +22,7 @@ _C: Any = torch._C  # CPU builds lack some of it
 
 
 def entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`, without PyTorch's Python prologues in either pass.
+    """Returns `function.apply`, without PyTorch's Python prologues in either pass.
 
     They serve `torch.func` and other spellings of `backward`, and cost about as much as the calls themselves.
     """

@@ -71,7 +71,7 @@ def sliced(
 
 
 def random_documents(rows: int, length: int, mean: float, generator: torch.Generator) -> Tensor:
-    """`first_keys` for documents of about `mean` tokens."""
+    """Returns `first_keys` for documents of about `mean` tokens."""
     begins = torch.rand(rows, length, generator=generator) < 1 / mean
     return (begins * torch.arange(length)).cummax(1).values
 

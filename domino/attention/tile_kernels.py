@@ -39,7 +39,7 @@ def wide(tensor: Tensor) -> Tensor:
 
 
 def _swap(*tensors: Tensor) -> list[Tensor]:
-    """Between [b, s, H, d] and [b, H, s, d]."""
+    """Converts between [b, s, H, d] and [b, H, s, d]."""
     return [tensor.transpose(1, 2) for tensor in tensors]
 
 

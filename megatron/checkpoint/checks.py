@@ -50,7 +50,7 @@ def _fits(flag: Flag, value: Any, bounded: bool) -> bool:
 
 
 def check_position(progress: Any, counters: Any, data: Any) -> None:
-    """All that a resume takes as it is."""
+    """Checks the saved values that a resume takes as they are."""
     for name, value in {"progress": progress, "data": data}.items():
         require(isinstance(value, dict | None), name, value)
     require(is_count(steps := counters.get("steps", 0)), "the optimizer's step", steps)

@@ -26,7 +26,7 @@ class Run(NamedTuple):
             yield (top + number * rows, *self.start[1:]), self.rank + number * self.step
 
     def extended(self, below: "Run") -> "Run | None":
-        """Both as one, if the other goes on where this one ends."""
+        """Returns both runs as one, if `below` goes on where this one ends."""
         step = below.rank - (self.rank + (self.pieces - 1) * self.step)
         follows = below.start == (self.start[0] + self.pieces * self.size[0], *self.start[1:])
         even = step >= 0 and all(run.pieces == 1 or run.step == step for run in (self, below))

@@ -28,7 +28,7 @@ CACHE_LINE = 64  # bytes
 
 
 class Saver:
-    """Every method is collective."""
+    """Saves a job's checkpoints. All ranks call each method together."""
 
     def __init__(self, folder: SaveFolder, peers: HostGroup, background: bool = False, retain: int | None = None):
         self.folder, self.peers, self.retain = folder, peers, retain

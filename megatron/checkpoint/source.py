@@ -37,7 +37,9 @@ class Base(NamedTuple):
 
 @dataclass(kw_only=True)
 class Source:
-    """Opening reads only the description. Tensors are listed on first use, and read by `load`.
+    """A checkpoint in any format.
+
+    Opening reads only the description. Tensors are listed on first use, and read by `load`.
 
     The kind "master" is there only when the weights are stored rounded, beside the optimizer's exact copies.
     """

@@ -158,6 +158,6 @@ def write(folder: Path, contents: Mapping[str, bytes]) -> None:
 
 
 def relocated(flags: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """`flags`, with the tokenizer's paths pointing at the copies in `folder`."""
+    """Returns `flags`, with the tokenizer's paths pointing at the copies in `folder`."""
     names = _stored_names(flags.get("tokenizer_type", "NullTokenizer"))
     return flags | {field: str(folder / name) for field, name in names.items() if (folder / name).exists()}

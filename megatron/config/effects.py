@@ -9,7 +9,10 @@ Subject = Literal["tensors", "logits", "order", "nothing"]
 
 @dataclass(frozen=True, eq=False)
 class Effect:
-    """`meaning` and `when` get one object with the fields and properties of all sections that are compared."""
+    """What a flag changes.
+
+    `meaning` and `when` get one object with the fields and properties of all sections that are compared.
+    """
 
     on: Subject
     meaning: Callable[[Any], Any] | None = None  # compared in place of the value. Several flags may share one record.

@@ -24,7 +24,7 @@ ETP = "expert_tensor_parallel_size"
 
 
 def sizes(config: Config) -> tuple[int, ...]:
-    """TP, CP, PP and EP."""
+    """Returns the sizes of TP, CP, PP and EP."""
     return tuple(getattr(config.parallel, axis) for axis in AXES)
 
 
@@ -143,7 +143,10 @@ Peak = Callable[[Config], float]  # a job's GiB on a GPU
 
 
 def _nearest(config: Config, peak: Peak | None) -> list[str]:
-    """Up to three. With `peak`, those within --gpu-memory; or else two, and the smallest of the dozen nearest."""
+    """Returns up to three layouts near this one.
+
+    With `peak`, they are those within --gpu-memory; or else two, and the smallest of the dozen nearest.
+    """
     others = list(islice(layouts(config, breadth=8), 12 if peak else 3))
     found = [
         " ".join(f"{option(axis)} {size}" for axis, size in _changes(config, vars(other.parallel)).items())

@@ -23,7 +23,7 @@ SUFFIXES = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
 def parse_batch_steps(text: str) -> tuple[tuple[int, int], ...]:
-    """'0:16 2.4B:320' as (tokens, batch size) pairs."""
+    """Reads a text such as '0:16 2.4B:320' as (tokens, batch size) pairs."""
     steps = []
     for entry in re.split(r"\s*,\s*|\s+", text.strip().removesuffix(",").strip()):
         threshold, _, size = entry.upper().partition(":")

@@ -28,7 +28,10 @@ def _choose(weights: np.ndarray, counts: np.ndarray, first: int, choices: np.nda
 
 
 class Blend:
-    """`weights` sum to 1, and must equal Megatron's to the bit: rounding breaks ties, and so changes the order."""
+    """The order in which a weighted blend draws from its datasets.
+
+    `weights` sum to 1, and must equal Megatron's to the bit: rounding breaks ties, and so changes the order.
+    """
 
     def __init__(self, weights: np.ndarray, length: int, beside: str, cache: IndexCache) -> None:
         self._weights, self._length = weights, length

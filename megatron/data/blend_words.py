@@ -42,7 +42,7 @@ class BlendWords:
     words: Sequence[Word] = ()
 
     def weighted(self) -> list[tuple[float | None, Word]]:
-        """`W1 P1 W2 P2 ...` or `P1 P2 ...`."""
+        """Reads a blend that is written as `W1 P1 W2 P2 ...` or `P1 P2 ...`."""
         words, weights = self.words, [word.number for word in self.words[::2]]
         if len(words) % 2 == 0 and None not in weights:
             for word, weight in zip(words[::2], weights):

@@ -24,7 +24,10 @@ IGNORED = -100  # a label that has no loss, as in PyTorch
 
 
 def check_ids(ids: np.ndarray, tokenizer: Tokenizer, limit: int, where: str) -> None:
-    """Unchecked, a stray id trains a padding row, or gives an anonymous device-side assertion."""
+    """Refuses an id that is out of range.
+
+    Unchecked, a stray id trains a padding row, or gives an anonymous device-side assertion.
+    """
     if tokenizer.pad is not None:
         ids = ids[ids != tokenizer.pad]
     low, high = int(ids.min(initial=0)), int(ids.max(initial=0))

@@ -120,7 +120,10 @@ class TokenFile:
         return self.start(len(self) - 1) + int(self.lengths[-1]) if len(self) else 0
 
     def length(self, sequence: int) -> int:
-        """Checked against the offsets, since damage may have come after a cached sample index was built."""
+        """Returns a sequence's length.
+
+        It is checked against the offsets, since damage may have come after a cached sample index was built.
+        """
         start, length = self._offsets.item(sequence), self.lengths.item(sequence)
         stop = self._offsets.item(sequence + 1) if sequence + 1 < self.lengths.size else self._end
         if not 0 <= start <= start + length * self._unit == stop <= self._end:
@@ -128,7 +131,7 @@ class TokenFile:
         return length
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """`count` tokens from token `start` on, in the file's own type."""
+        """Returns `count` tokens from token `start` on, in the file's own type."""
         width = self.dtype.itemsize
         try:
             data = self._tokens.read(start * width, count * width)

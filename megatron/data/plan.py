@@ -75,7 +75,7 @@ class Plan:
 
     @property
     def weights(self) -> np.ndarray | None:
-        """Normalised, or None if the flags give none."""
+        """Returns the normalised weights, or None if the flags give none."""
         given = [dataset.weight for dataset in self.datasets]
         return None if not given or None in given else np.array(given) / np.sum(np.array(given))
 

@@ -57,7 +57,10 @@ class DataSplits:
         return Plan(origin=origin, seed=seed, seq_length=self._seq_length, sampler=self._sampler, stop=request)
 
     def resumed(self, planned: Callable[[int], Plan], request: int, resume: Resume) -> Plan:
-        """`planned(request)`, or the plan that continues from a checkpoint. Refuses an order that changes unasked."""
+        """Returns `planned(request)`, or the plan that continues from a checkpoint.
+
+        Refuses an order that changes unasked.
+        """
         plan, notice = self._long_enough(planned, request, resume)
         self.notices += [notice] if notice else []
         return plan

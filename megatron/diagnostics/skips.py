@@ -9,7 +9,10 @@ WARN_AFTER, WARN_EVERY = 50, 1000  # the default scale can halve 32 times
 
 
 class Skips:
-    """Every rank has the same results, so all raise together. Methods return warnings."""
+    """Watches for a job whose updates are skipped or empty.
+
+    Every rank has the same results, so all raise together. Methods return warnings.
+    """
 
     def __init__(self, config: Config, loss_scale: float) -> None:
         self.flags, self.loss_scale = config.optimizer, loss_scale

@@ -57,7 +57,7 @@ def recorder_for(builder: ModelBuilder) -> Recorder | str:
 
 
 class Graphs:
-    """All ranks call each method together."""
+    """A job's CUDA graphs. All ranks call each method together."""
 
     def __init__(self, builder: ModelBuilder, model: GPT, store: Store) -> None:
         self._builder, self._model, self._store, self._mesh = builder, model, store, builder.mesh

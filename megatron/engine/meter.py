@@ -23,7 +23,7 @@ from domino.private import LIFT_FRESH, TorchDispatchMode, storages
 
 
 class MemoryMeter(TorchDispatchMode):
-    """`live` and `peak` bytes of the storages made or resized while it is entered. It may be entered again.
+    """Counts the `live` and `peak` bytes of the storages made or resized while it is entered. It may be entered again.
 
     With `device`, storages on other kinds of device are left out.
     """

@@ -158,7 +158,7 @@ class Engine:
         return self.score(batches)[0]
 
     def score(self, batches: Iterable[Batch]) -> tuple[float, float]:
-        """That mean, which is the cross-entropy whatever loss is trained, and the number of those tokens."""
+        """Returns the mean cross-entropy of the unmasked tokens, whatever loss is trained, and their number."""
         totals, seed, dp = Totals(self.model, self.mesh.device), self.config.run.seed, self.mesh.dp
         remaining = (MicroBatch(batch, counters=(seed, -1, i * dp.size + dp.rank)) for i, batch in enumerate(batches))
         with self.model.evaluating():

@@ -170,7 +170,7 @@ class Trials:
 
 
 def candidates(config: Config, counts: Sequence[int]) -> list[Setting]:
-    """Unsplit, and each different way to cut this job's micro-batch into these numbers of slices."""
+    """Returns the unsplit choice, and each different way to cut this job's micro-batch into these numbers of slices."""
     sizes: dict[SplitDim, int] = {"batch": config.run.micro_batch_size, "seq": config.model.seq_length}
     found = [Setting(dim, min(count, size)) for dim, size in sizes.items() for count in counts]
     return [Setting(), *dict.fromkeys(setting for setting in found if setting.count > 1)]

@@ -117,7 +117,10 @@ Move = Callable[[Tensor, Order], Tensor]
 
 
 class _Moved(torch.autograd.Function):
-    """PyTorch's own backward of a gather would add with atomics, and round bf16 after each term."""
+    """Moves rows, and in backward moves their gradients back.
+
+    PyTorch's own backward of a gather would add with atomics, and round bf16 after each term.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: tuple[Order, Move, Move]) -> Tensor:

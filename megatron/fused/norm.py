@@ -200,7 +200,7 @@ class _Norm(torch.autograd.Function):
 
 
 class _Add(torch.autograd.Function):
-    """Backward draws the mask again, so nothing is stored."""
+    """The residual sum with its dropout. Backward draws the mask again, so nothing is stored."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor | None, branch: Tensor, dropout: Dropout) -> Tensor:

@@ -124,7 +124,7 @@ def _delta_rule(
 def decay_scan(
     q: Tensor, k: Tensor, v: Tensor, decay: Tensor, state: Tensor | None, since: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Is `delta_rule` with no scaling and no correction: S *= exp(decay); S += k v'. The caller recomputes it."""
+    """Computes `delta_rule` with no scaling and no correction: S *= exp(decay); S += k v'. The caller recomputes it."""
     chunks = _Chunks(decay, since)
     q, k, values = chunks.cut(q), chunks.cut(k), chunks.cut(v)
     state = chunks.zeros(k, v) if state is None else state

@@ -16,7 +16,7 @@ from megatron.errors import UserError
 
 
 def forks_of(source: Source) -> list[dict[str, Any]]:
-    """Oldest first."""
+    """Returns the points at which this run moved to another folder, oldest first."""
     return list((source.progress or {}).get("forks", []))
 
 

@@ -38,7 +38,10 @@ State = dict[str, list[Shard]]
 
 
 class Checkpoints:
-    """`claim`, `restore`, `save`, `poll` and `finish` are collective. The rest needs no process group."""
+    """A job's saving and resuming.
+
+    `claim`, `restore`, `save`, `poll` and `finish` are collective. The rest needs no process group.
+    """
 
     def __init__(self, origin: Origin, seen: list[Path]):
         """`seen` is what `--save` held before the origin was chosen."""
@@ -308,7 +311,10 @@ def _sample_of(source: Source) -> str | None:
 
 
 def _unshared_warning(visible: list[bool]) -> list[str]:
-    """No error, since a network file system may be slow to show a new folder."""
+    """Warns of ranks that do not see --save.
+
+    It is no error, since a network file system may be slow to show a new folder.
+    """
     if all(visible):
         return []
     return [

@@ -46,7 +46,7 @@ def find_launcher(env: Mapping[str, str]) -> Launcher | None:
 
 
 def _parent(pid: int) -> int:
-    """-1 for a process that is gone."""
+    """Returns the pid of a process's parent, or -1 if the process is gone."""
     if pid == os.getpid():
         return os.getppid()
     try:

@@ -102,7 +102,7 @@ def master(env: Mapping[str, str], size: int) -> str:
 
 
 def first_host(nodes: str) -> str:
-    """'rack[2-3]-gpu[07,09-12],login' starts with rack2-gpu07."""
+    """Returns the first name in a SLURM node list: rack2-gpu07 for 'rack[2-3]-gpu[07,09-12],login'."""
     return re.sub(r"\[([^\],-]+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 

@@ -90,7 +90,10 @@ def start(config: Config, store: dist.Store | None = None) -> torch.device:
 
 
 def keep_to_loopback(env: MutableMapping[str, str]) -> None:
-    """Left alone, gloo listens on the address of the host's name, and NCCL on the first network interface."""
+    """Makes gloo and NCCL listen on the loopback interface.
+
+    Left alone, gloo listens on the address of the host's name, and NCCL on the first network interface.
+    """
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         env.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
 
@@ -109,7 +112,10 @@ def choose_device(place: Place, gpus: int) -> torch.device:
 
 
 def claim(store: dist.Store, gpu: str) -> None:
-    """NCCL refuses two ranks on one GPU, but only at its first collective, and without naming a fix."""
+    """Refuses a second rank on this GPU.
+
+    NCCL refuses two ranks on one GPU, but only at its first collective, and without naming a fix.
+    """
     if store.add(f"megatron/gpu/{gpu}", 1) > 1:
         raise UserError(
             f"Two ranks are on one GPU ({gpu}). Start one rank per GPU, or share it with --distributed-backend gloo, "

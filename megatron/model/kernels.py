@@ -32,7 +32,7 @@ Agree = Callable[[str | None], str | None]  # takes this rank's failure, and ret
 
 @dataclass(frozen=True)
 class Kernels:
-    """megatron/fused/reference.py says what each computes."""
+    """The functions that a model computes with. megatron/fused/reference.py defines each."""
 
     matmuls: Matmuls  # of the layers' linears; the head's are always plain
     norm: reference.Norm
@@ -227,7 +227,10 @@ def _compiler(device: torch.device) -> Callable[[Any], Any]:
 
 
 def _fp8_capacity(config: Config) -> int | None:
-    """Under ZeRO 3, only two layers' worth of FP8 weights are kept, since slices run close together."""
+    """Returns how many FP8 weights are kept, or None for all.
+
+    Under ZeRO 3, only two layers' worth of FP8 weights are kept, since slices run close together.
+    """
     if config.parallel.zero_stage < 3:
         return None
     layers = dict.fromkeys(spec_of(config).kinds)

@@ -97,7 +97,7 @@ def plan(pieces: Sequence[Piece], mesh: Mesh, split_qkv: bool) -> list[list[Roun
 
 
 def _digest(pieces: Sequence[Piece], replica: int) -> int:
-    """Positive, or 0 for no pieces."""
+    """Returns a positive hash of these pieces' names and their replica, or 0 for no pieces."""
     text = repr((replica, sorted({piece.slot.rectangle.name for piece in pieces})))
     return 1 + int.from_bytes(hashlib.sha256(text.encode()).digest()[:7]) if pieces else 0
 
@@ -184,7 +184,10 @@ def _traffic(
 
 
 def _spreads(by_replica: dict[int, list[tuple[Span, tuple[int, int]]]], rank: int) -> Iterator[Spread]:
-    """Usually one. With many replicas, a matrix on each is more than a buffer should hold."""
+    """Yields the spreads of these spans, of which there is usually one.
+
+    With many replicas, a matrix on each is more than a buffer should hold.
+    """
     replicas = list(by_replica)
     sizes = [sum(len(span.master) for span, _ in found) for found in by_replica.values()]
     for run in muon.runs(sizes, muon.ROUND_ELEMENTS):

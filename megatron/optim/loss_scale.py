@@ -38,7 +38,7 @@ class LossScale:
                 self._state = _State(state.scale * 2, 0, config.hysteresis)
 
     def state(self) -> dict[str, Any]:
-        """Empty unless the scale is dynamic: a fixed one comes from the flags."""
+        """Returns what a checkpoint keeps of a dynamic scale. A fixed one comes from the flags."""
         return asdict(self._state) if self.dynamic else {}
 
     def load(self, state: dict[str, Any]) -> None:

@@ -25,7 +25,10 @@ WORTH_SHRINKING = 1.15  # times the room that is needed
 
 
 class DispatchLimits:
-    """Every method but `sizes` and `note` is called by all ranks together."""
+    """The fixed numbers of rows that the experts' buffers have inside CUDA graphs.
+
+    Every method but `sizes` and `note` is called by all ranks together.
+    """
 
     def __init__(self, mesh: Mesh, layers: int) -> None:
         self._mesh = mesh

@@ -101,7 +101,9 @@ def side_stream(device: torch.device) -> torch.cuda.Stream | None:
 
 
 class DeferredCollective(Pending):
-    """Launched just before the next collective or its own wait. On the device it follows only what came before it.
+    """A collective that is launched just before the next one, or before its own wait.
+
+    On the device it follows only what came before it.
 
     NCCL starts collectives in the order of their launch, even those of different groups. Behind a later one, this
     would wait for that one's input, which is the work that should hide it.

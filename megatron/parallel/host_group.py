@@ -43,7 +43,10 @@ def from_all_ranks(value: T) -> list[T]:
 
 @contextmanager
 def naming_the_interface() -> Iterator[None]:
-    """Around the making of a job's first gloo group. People set NCCL's variable, and gloo does not read it."""
+    """Adds advice on the network interface to an error in making a job's first gloo group.
+
+    People set NCCL's variable, and gloo does not read it.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -127,7 +130,7 @@ class HostGroup:
         return verdict
 
     def close(self) -> None:
-        """Nothing else refers to the groups."""
+        """Drops the groups, to which nothing else refers."""
         self._above, self._below = [], []
 
 

@@ -90,7 +90,7 @@ class Table(ShardedModule):
 
 
 class _Lookup(torch.autograd.Function):
-    """PyTorch's embedding would make a dense gradient of the whole table for every slice."""
+    """An embedding lookup. PyTorch's embedding would make a dense gradient of the whole table for every slice."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, elsewhere: Tensor | None) -> Tensor:

@@ -115,7 +115,10 @@ class Mesh:
         return f"on rank {source}, {from_all_ranks(failure if self.rank == source else None)[source]}"
 
     def release_graphs(self) -> None:
-        """NCCL waits for ever to destroy or abort a group while a CUDA graph holds one of its collectives."""
+        """Frees the CUDA graphs.
+
+        NCCL waits for ever to destroy or abort a group while a CUDA graph holds one of its collectives.
+        """
         for recorder in list(self.recorders):
             recorder.release()
 
@@ -165,7 +168,10 @@ class Mesh:
         return groups
 
     def _warm_up(self) -> None:
-        """NCCL's first operation on a group blocks the host until all its ranks come, so none is left for later."""
+        """Uses every group once.
+
+        NCCL's first operation on a group blocks the host until all its ranks come, so none is left for later.
+        """
         for group in self.groups:
             if group not in self.channels.values():  # there it would take buffers for a ring that is never used
                 group.all_reduce(torch.zeros(1, device=self.device)).wait()

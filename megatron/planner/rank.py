@@ -66,7 +66,7 @@ class RankPlan:
 
     @property
     def shape(self) -> object:
-        """Equal for ranks that do the same work."""
+        """Returns a key that is equal for ranks that do the same work."""
         return self.first, self.last, *(tuple(map(id, chunk)) for chunk in self.chunks)
 
     @cached_property

@@ -107,7 +107,7 @@ def buckets_of(unit: Unit, layout: Layout, tp_rank: int, only: WeightClass | Non
 
 
 def placed(part: Unit | Branch, layout: Layout, tp_rank: int) -> list[tuple[Rectangle, ...]]:
-    """Its parameters, on the EP rank with the most experts."""
+    """Returns this part's parameters on the EP rank with the most experts."""
     return _placed(part, Position(layout.tp, tp_rank, layout.ep, 0, layout.etp, tp_rank % layout.etp))
 
 

@@ -141,7 +141,7 @@ def _transfers(rank: RankPlan, bucket: BucketPlan, cluster: Cluster) -> list[Tra
 
 
 def optimizer_seconds(rank: RankPlan, cluster: Cluster) -> float:
-    """Clearing the gradients, their norm, and the update."""
+    """Returns the time to clear the gradients, take their norm and update the weights."""
     workload, state = rank.workload, rank.state
     shard = sum(count * bucket.shard for count, bucket in rank.buckets() if not (bucket.frozen or bucket.offloaded))
     narrow = workload.element < workload.wide_element

@@ -70,7 +70,7 @@ class Span:
 
     @cached_property
     def _lines_before(self) -> int:
-        """Counted only for an error message, since it reads the whole file up to `start`."""
+        """Counts the lines before `start`. It reads all of them, so only an error message asks."""
         if self.start == 0:
             return 0
         with open(self.path, "rb") as file:

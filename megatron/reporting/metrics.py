@@ -15,7 +15,9 @@ MOST_UNWRITTEN = 64 << 20  # bytes
 
 
 class MetricsFile:
-    """Unbuffered, so that a row reaches the file before its iteration's checkpoint, and survives any kill.
+    """The file of JSON rows.
+
+    It is unbuffered, so that a row reaches the file before its iteration's checkpoint, and survives any kill.
 
     A full disk does not stop the run. Rows wait in memory until there is room again.
     """

@@ -23,7 +23,7 @@ class Slot(NamedTuple):
 
     @property
     def owned(self) -> slice:
-        """`share` without the padding."""
+        """Returns `share` without the padding."""
         return slice(self.share.start, self.share.start + len(self.rows) * self.rectangle.width)
 
 

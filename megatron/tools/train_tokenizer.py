@@ -60,7 +60,7 @@ class TrainFlags:
 
 
 def _passages(text: str) -> Iterator[str]:
-    """Cut before a space where there is one, so that words stay whole."""
+    """Cuts the text into passages, before a space where there is one, so that words stay whole."""
     start = 0
     while start < len(text):
         stop = start + PASSAGE

@@ -34,7 +34,10 @@ LAUNCHER_POLL_S = 1.0  # between checks that the launcher is alive
 
 
 class Monitor:
-    """Leaving the context waits for all ranks. If some failed and others are stuck, it ends the process instead."""
+    """Ends the job when a rank fails or hangs.
+
+    Leaving the context waits for all ranks. If some failed and others are stuck, it ends the process instead.
+    """
 
     def __init__(
         self, place: Place, store: dist.Store, timeout_s: float, meet_s: float | None = None, stack_signal: int = 0
@@ -221,7 +224,7 @@ class Monitor:
         return frames
 
     def _position(self) -> tuple[object, ...]:
-        """Equal at two moments only if the main thread has not moved."""
+        """Returns a value that is equal at two moments only if the main thread has not moved."""
         frame = self._frame()
         return self.iteration, self.phase, self.link.launched if self.link else 0, frame.f_code, frame.f_lasti
 

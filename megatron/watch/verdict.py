@@ -49,7 +49,7 @@ def laggards(statuses: Mapping[int, Status]) -> list[int]:
 
 
 def rank_list(ranks: Iterable[int]) -> str:
-    """'rank 3', or 'ranks 0-2, 5'."""
+    """Writes ranks as 'rank 3' or 'ranks 0-2, 5'."""
     members = set(ranks)
     firsts = sorted(rank for rank in members if rank - 1 not in members)
     lasts = sorted(rank for rank in members if rank + 1 not in members)
@@ -59,7 +59,7 @@ def rank_list(ranks: Iterable[int]) -> str:
 
 
 def grouped(texts: Mapping[int, str], most: int | None) -> list[tuple[str, str]]:
-    """(ranks, text) for each distinct text, the commonest first."""
+    """Returns (ranks, text) for each distinct text, the commonest first."""
     ranks = defaultdict(list)
     for rank, text in texts.items():
         ranks[text].append(rank)

@@ -11,7 +11,7 @@ from megatron.parallel.host_group import from_all_ranks
 
 
 class Report:
-    """Every rank makes the same calls and counts the same failures. Rank 0 prints."""
+    """The self-check's results. Every rank makes the same calls and counts the same failures. Rank 0 prints."""
 
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
