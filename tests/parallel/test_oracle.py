@@ -15,7 +15,8 @@ from megatron.tools.selfcheck.compare import (
     run_engine,
     run_oracle,
 )
-from megatron.tools.selfcheck.oracle import Oracle, shapes
+from megatron.tools.selfcheck.oracle import shapes
+from megatron.tools.selfcheck.oracle.routing import Routing, route
 from tests.parallel.exact import SPLITS, TP, heads
 from tests.shapes import logical_shapes
 
@@ -89,8 +90,7 @@ def test_the_balancing_loss_is_that_of_transformers_whatever_the_padding_and_the
     config = Case(1, f"--num-experts 6 --moe-aux-loss-coeff 0.1 --eod-mask-loss {groups}").config
     (batch,) = random_batches(config, 1)
     logits = torch.randn(*batch.tokens.shape, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    oracle = Oracle(config.model, config.moe, config.optimizer, random_weights(config))
-    oracle._route("layers.0.moe", logits, batch)
-    ((found, tokens),) = oracle.routing.terms["load_balancing_loss"]
+    route(config.moe, "layers.0.moe", logits, None, batch, routing := Routing())
+    ((found, tokens),) = routing.terms["load_balancing_loss"]
     theirs = load_balancing_loss_func((logits.flatten(0, 1),), 6, 2, (~batch.padding).long())
     assert tokens < batch.tokens.numel() and found.item() == pytest.approx(theirs.item() / 2, rel=1e-6)  # by top-k

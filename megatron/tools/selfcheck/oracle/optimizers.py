@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron.config.optimizer import OptimizerConfig
-from megatron.tools.selfcheck.oracle_recurrent import MIXERS
+from megatron.tools.selfcheck.oracle.recurrent import MIXERS
 
 # Each step's three coefficients, and the step from which the list repeats.
 _SCHEDULES = {
