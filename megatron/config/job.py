@@ -10,6 +10,7 @@ from megatron.config.foreign import Unused
 from megatron.config.model import ModelConfig
 from megatron.config.model.lora import LoraConfig
 from megatron.config.moe import MoEConfig
+from megatron.config.offload import OffloadConfig
 from megatron.config.optimizer import OptimizerConfig
 from megatron.config.parallel import ComputeConfig, ParallelConfig
 from megatron.config.run import HealthConfig, LoggingConfig, RunConfig, ScheduleConfig
@@ -21,6 +22,7 @@ class Config:
     moe: MoEConfig
     lora: LoraConfig
     parallel: ParallelConfig
+    offload: OffloadConfig
     compute: ComputeConfig
     run: RunConfig
     optimizer: OptimizerConfig

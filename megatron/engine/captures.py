@@ -172,6 +172,7 @@ class Captures:
             if task.slot not in self._inputs:
                 self._inputs[task.slot] = self._example.copy()
             self._draws_of(task)
+            self._builder.offloading.reserve(task)
             for direction, stream in ((-1, self._arriving), (1, self._leaving)):
                 if self._has_neighbour(task, direction):
                     stream(task)

@@ -1,6 +1,7 @@
 """Performs a program's tasks: takes micro-batches through this rank's stages, and totals what they measure."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 import domino
 from domino import Step
+from domino.offload import Offload
 from domino.pairs import pair
 from domino.scheduler import finish
 from megatron.batch import Batch
@@ -75,6 +77,7 @@ class _Open:
     received: Tensor | None
     outputs: list[Tensor]
     postponed: list[Any] = field(default_factory=list)
+    offload: Offload | None = None
 
 
 Perform = Callable[[Round, Mapping[int, MicroBatch], Streams], Streams]
@@ -173,13 +176,18 @@ class Passes:
             xs = list(received.split([context.residual.shape[0] for context in contexts]))
 
         prefetch = WeightPrefetch(self._store, self._model.stages[task.stage], task, self._schedule)
-        outputs = yield from self._model(task.stage, xs, contexts, prefetch)
+        if scale is not None:
+            shared.offload = self._builder.offloading.open(task, len(contexts))
+        with shared.offload or nullcontext():
+            outputs = yield from self._model(task.stage, xs, contexts, prefetch)
+        if shared.offload:
+            self._builder.offloading.note(task, shared.offload)
         for name, opened in shared.auxiliary.items():
             opened.close(self._totals.auxiliary[name] if self._mesh.tp.rank == 0 else None)
         if last:
             outputs = [self._count_loss(torch.stack(outputs).sum(), batch, scale)]
         if scale is not None:
-            self._open[task.slot] = _Open(prefetch, received, outputs)
+            self._open[task.slot] = _Open(prefetch, received, outputs, offload=shared.offload)
         return None if last else torch.cat([x.detach() for x in outputs])
 
     def _backward(self, task: Task, received: Tensor | None) -> Tensor | None:
@@ -187,7 +195,8 @@ class Passes:
         opened.prefetch.turn_back(task)
         grads = None if received is None else received.split([len(x) for x in opened.outputs])
         with self._mesh.link.deferred.postponing(self._model.stages[task.stage][: task.postponed]) as postponed:
-            torch.autograd.backward(opened.outputs, grads)
+            with opened.offload or nullcontext():
+                torch.autograd.backward(opened.outputs, grads)
             opened.prefetch.finish()
         if task.postponed:
             self._open[task.slot] = _Open(opened.prefetch, None, [], postponed)

@@ -13,6 +13,7 @@ from megatron.model.rope import Rope
 from megatron.parallel.dispatch_limits import DispatchLimits
 from megatron.parallel.layers import Parameters
 from megatron.parallel.mesh import Mesh
+from megatron.parallel.offload import Offloading
 from megatron.parallel.residual import Residual
 from megatron.planner.memory import schedule_of
 from megatron.spec.model import spec_of
@@ -27,6 +28,7 @@ class ModelBuilder:
         self.schedule = schedule_of(
             config, mesh.layout, mesh.device.type != "cpu"
         )  # a trial may change whether it pairs
+        self.offloading = Offloading(config, mesh, self.schedule)
         self.dispatch_limits = DispatchLimits(mesh, len(self.spec.layers))
         # A user's block may replace or hook any module in it, so no kernel may then reach across two modules.
         self.stock_blocks = stock_blocks

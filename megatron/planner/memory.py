@@ -14,6 +14,7 @@ from typing import NamedTuple
 from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.planner.muon import muon_buffers
+from megatron.planner.offload import offloaded_by_unit
 from megatron.planner.open_passes import most_open, widest_input
 from megatron.planner.rank import RankPlan
 from megatron.planner.state import BucketPlan, State
@@ -95,9 +96,15 @@ def _moments(rank: RankPlan, workload: Workload, schedule: Schedule) -> list[tup
     late = schedule.postponed[rank.pp_rank] if schedule.postponed else 0
     longer = max((widest_input(unit, workload) for unit in set(rank.order[:late])), default=0)
 
+    moved = offloaded_by_unit(rank, workload)[::-1]
+    if pairs:  # its forward's two latest layers are still on their way to the host
+        waiting += sum(sorted(moved)[-2:])
+
     def kept(at: int) -> float:
-        """A postponed layer keeps its last matmul's input, which its backward would else free first."""
-        return longer if at >= len(order) - late else 0
+        """A postponed layer keeps its last matmul's input, which its backward would else free first. Offloaded
+        activations are back for this layer and the next.
+        """
+        return (longer if at >= len(order) - late else 0) + sum(moved[at : at + 2])
 
     working = max(reruns, default=0) + max([0.0, *(u.working(workload) for u in sizes if isinstance(u, LayerSpec))])
     moments = [(waiting + held.start + working + kept(rank.last), buffers.inside(order, rank.last))]

@@ -6,6 +6,7 @@ from operator import mul
 from typing import NamedTuple
 
 from domino.slices import share
+from megatron.planner.offload import offloaded_by_chunk
 from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import shape_of
 from megatron.planner.state import placed
@@ -24,7 +25,8 @@ def stored_by_chunk(rank: RankPlan, workload: Workload) -> list[float]:
         sum(sizes[unit] for unit in units if unit is not rank.head)
         + sum(workload.stream - sum(sizes[layers[i]] for i in group) for group in recompute_groups(rank.config, stage))
         + (0 if rank.head in units else workload.stream)  # its output
-        for units, stage in zip(rank.chunks, rank.stages)
+        - moved
+        for units, stage, moved in zip(rank.chunks, rank.stages, offloaded_by_chunk(rank, workload))
     ]
 
 

@@ -11,6 +11,7 @@ from megatron.config.layout import Layout
 from megatron.planner.cluster import Cluster
 from megatron.planner.memory import schedule_of
 from megatron.planner.moves import first_unit, moves_of
+from megatron.planner.offload import exposed_copies, offloaded_by_unit
 from megatron.planner.passes import AXES, HOST, Pass, UnitTimes, in_a_pair
 from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import RoundTime, kinds_of, on_rank, shape_of, step_seconds, streams_of
@@ -21,6 +22,7 @@ from megatron.spec.program import Round, Schedule, Task
 from megatron.spec.schedule import Overlap
 
 OPTIMIZER, IDLE = "the optimizer", "the pipeline"
+COPIES = "waiting for offloaded activations"
 REPLAY_OPERATORS = 6  # that the host launches for a task that is replayed: its inputs' copies, its seeds, the graph
 BOUNDARY_OPERATORS = 4  # and for each tensor that it takes from another stage or leaves to one
 
@@ -48,7 +50,7 @@ def time_of_ranks(ranks: Sequence[RankPlan], cluster: Cluster) -> StepTime:
     times, alike = UnitTimes(ranks[0].workload, cluster), dict[object, _Rank]()
     timers = []
     for rank in ranks[: layout.pp]:
-        key = rank.shape, schedule.postponed[rank.pp_rank : rank.pp_rank + 1]
+        key = rank.shape, schedule.postponed[rank.pp_rank : rank.pp_rank + 1], *offloaded_by_unit(rank, rank.workload)
         if key not in alike:
             alike[key] = _Rank(rank, schedule, cluster, times)
         timers.append(alike[key])
@@ -111,6 +113,12 @@ class _Rank:
                 total.add(each, times)
             if total.edge:
                 total.parts[max(AXES, key=total.parts.__getitem__)] += self._edges(tasks[0], by_unit[0])
+        if self.rank.config.offload.moves_activations:  # a pair's copies go opposite ways, and so run together
+            moved = offloaded_by_unit(self.rank, self.rank.workload)
+            passes = [units for task, units in zip(tasks, by_unit) if task.kind != "weights"]
+            total.parts[COPIES] += max(
+                (exposed_copies(moved, each, total, self._cluster) for each in passes), default=0
+            )
         if self.rank.workload.replayed:
             total.host = 0
         return total, by_unit

@@ -1,0 +1,41 @@
+"""Stored activations on the host, as CUDA graphs with the fused kernels."""
+
+import pytest
+import torch
+
+from megatron.tools.selfcheck.compare import LLAMA, Case
+from tests.gpu.harness import JOB, assert_same_curve
+from tests.gpu.test_programs import DROPOUT, EXPERTS, FULL, INTERLEAVED, PAIRED, SEQ, WHOLE, postponing
+from tests.parallel.exact import EP, PP, TP
+
+DEEP = f"{JOB} --num-layers 4 --train-iters 2"
+LAYERS = "--min-offloaded-tensor-size 0 --cpu-offloading-num-layers 4"
+NAMED = "--min-offloaded-tensor-size 0 --fine-grained-activation-offloading --offload-modules"
+ZERO_BUBBLE = f"{LLAMA} {PP} 2 --num-layers 4 --micro-batch-size 1"
+JOBS = {
+    "pipeline": (2, f"{INTERLEAVED} {DROPOUT} --bf16 --fp8-format hybrid", LAYERS),
+    "pairs": (2, f"{TP} 2 --sequence-parallel {SEQ} {PAIRED}", LAYERS),
+    "experts": (2, f"{EXPERTS} {EP} 2 {WHOLE} --zero-stage 3", f"{NAMED} core_attn expert_fc1 moe_act"),
+    "recompute": (2, f"{PP} 2 {FULL} {PAIRED}", "--min-offloaded-tensor-size 0 --checkpoint-in-cpu"),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_graphs_give_the_bits_of_the_run_without_offload(gpus, name):
+    world, flags, offload = JOBS[name]
+    moved = gpus.train(world, f"{DEEP} {flags} {offload}")
+    assert moved.replayed, moved.output
+    assert_same_curve(moved, gpus.train(world, f"{DEEP} {flags} --cuda-graphs off"), 0)
+
+
+@pytest.mark.parametrize(("order", "graphs"), [(o, g) for o in ("side-first", "side-last") for g in ("on", "off")])
+def test_no_order_of_the_streams_changes_a_bit_under_zero_bubble(gpus, order, graphs, without_offload):
+    case = Case(2, f"{ZERO_BUBBLE} {LAYERS} --cuda-graphs {graphs}", precision="")
+    moved = gpus.on_mesh(postponing, case, 1, order=order)
+    assert [rank[0] for rank in moved] == [graphs == "on"] * 2
+    torch.testing.assert_close([rank[1:] for rank in moved], without_offload, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def without_offload(gpus):
+    return [rank[1:] for rank in gpus.on_mesh(postponing, Case(2, f"{ZERO_BUBBLE} --cuda-graphs off", precision=""), 0)]
