@@ -8,6 +8,7 @@ from megatron.config.data import OWN_FLAGS
 from megatron.config.flag import option
 from megatron.config.job import Config
 from megatron.config.layout import Layout
+from megatron.config.offload import EXPERT_MODULES
 from megatron.config.stages import ACCOUNTS, ENDS
 
 Case = tuple[object, str, Sequence[str]]  # whether it applies, the reason, and the fields
@@ -16,7 +17,7 @@ Case = tuple[object, str, Sequence[str]]  # whether it applies, the reason, and 
 def idle_fields(config: Config) -> dict[str, str]:
     """Each with its first reason."""
     found: dict[str, str] = {}
-    for topic in (_model, _layout, _updates, _run, _data, _logs):
+    for topic in (_model, _layout, _offload, _updates, _run, _data, _logs):
         for applies, why, names in topic(config):
             found |= {name: why for name in names if applies and name not in found}
     return found
@@ -114,6 +115,24 @@ def _layout(config: Config) -> list[Case]:
         (not sent.activations, "no rank sends activations", ["compress_activations"]),
         (not sent.gradients, "no data parallelism", ["compress_gradients"]),
         (not (compute.fp16 or compute.bf16), "no --bf16 or --fp16", ["fp32_residual_connection"]),
+    ]
+
+
+def _offload(config: Config) -> list[Case]:
+    offload, parallel = config.offload, config.parallel
+    by_name = ["offload_modules", "activation_offload_fraction", "delta_offload_bytes_across_pp_ranks"]
+    only_experts = offload.modules <= {*EXPERT_MODULES, "fused_group_mlp"}
+    return [
+        (config.run.skip_train, "--skip-train", _named(offload)),
+        (not offload.fine_grained_activation_offloading, "no --fine-grained-activation-offloading", by_name),
+        (
+            only_experts and not (config.moe.num_experts or parallel.recompute_granularity == "full"),
+            "no experts",
+            by_name,
+        ),
+        (parallel.pipeline_model_parallel_size == 1, "no pipeline", ["delta_offload_bytes_across_pp_ranks"]),
+        (parallel.recompute_granularity != "full", "no full recompute", ["checkpoint_in_cpu"]),
+        (not offload.moves_activations, "no activation is offloaded", ["min_offloaded_tensor_size"]),
     ]
 
 

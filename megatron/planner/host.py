@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from megatron.planner.memory import schedule_of
+from megatron.planner.offload import host_slots
 from megatron.planner.rank import RankPlan
 from megatron.planner.state import optimizer_bytes
 
@@ -17,6 +19,7 @@ class HostMemory(NamedTuple):
 def host_memory(rank: RankPlan) -> HostMemory:
     return HostMemory(
         optimizer=sum(count * optimizer_bytes(each, rank.workload) for count, each in rank.buckets() if each.offloaded),
+        activations=sum(host_slots(rank, schedule_of(rank.config, rank.layout, rank.workload.gpu)).values()),
         checkpoint=_saved_copy(rank),
     )
 

@@ -1,12 +1,9 @@
-"""Which of a rank's stored activations move to the host, and what that costs. The engine follows the same list."""
+"""Which of a rank's stored activations move to the host, and their bytes. The engine follows the same list."""
 
 from functools import lru_cache
 from typing import get_args
 
 from megatron.config.offload import EXPERT_MODULES, Module
-from megatron.planner.cluster import Cluster
-from megatron.planner.gpus import PCIE_5
-from megatron.planner.passes import Pass
 from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import shape_of
 from megatron.spec.model import LayerSpec
@@ -94,23 +91,3 @@ def host_slots(rank: RankPlan, schedule: Schedule) -> dict[int, float]:
     for task in (task for each in rounds_of(shape, rank.pp_rank, count) for task in each.tasks):
         slots[task.slot] = max(slots.get(task.slot, 0), sizes[task.stage // shape.ranks])
     return slots
-
-
-def exposed_copies(moved: list[float], units: dict[int, Pass], whole: Pass, cluster: Cluster) -> float:
-    """Returns the seconds for which a pass through these units waits for its copies.
-
-    `moved` has each unit's bytes, and `whole` is the time of the pass, or of its pair. The next unit hides a unit's
-    copies in both passes, for as long as no collective needs PCIe. A stage's last unit hides half of its own at best.
-    """
-    inside_uses_pcie = cluster.on_gpu and (cluster.intra_node_bandwidth or 0) <= PCIE_5
-    free = max(whole.seconds - whole.between - (whole.inside if inside_uses_pcie else 0), 0)
-    share, waited = free / (sum(each.seconds for each in units.values()) or 1), 0.0
-    for at, own in units.items():
-        seconds = cluster.host_copy(moved[at])
-        if not cluster.on_gpu:  # a CPU copies with the cores that compute
-            waited += seconds
-        elif at + 1 in units:
-            waited += max(seconds - share * units[at + 1].seconds, 0)
-        else:
-            waited += seconds - min(seconds, share * own.seconds) / 2
-    return waited

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.planner.cluster import Cluster
+from megatron.planner.gpus import PCIE_5
 from megatron.planner.memory import schedule_of
 from megatron.planner.moves import first_unit, moves_of
-from megatron.planner.offload import exposed_copies, offloaded_by_unit
+from megatron.planner.offload import offloaded_by_unit
 from megatron.planner.passes import AXES, HOST, Pass, UnitTimes, in_a_pair
 from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import RoundTime, kinds_of, on_rank, shape_of, step_seconds, streams_of
@@ -166,3 +167,23 @@ class _Rank:
             "PP": cluster.send(rank.layout, tied * cluster.send_speedup) if tied else 0,
             OPTIMIZER: optimizer_seconds(rank, cluster),
         }
+
+
+def exposed_copies(moved: list[float], units: dict[int, Pass], whole: Pass, cluster: Cluster) -> float:
+    """Returns the seconds for which a pass through these units waits for its copies.
+
+    `moved` has each unit's bytes, and `whole` is the time of the pass, or of its pair. The next unit hides a unit's
+    copies in both passes, for as long as no collective needs PCIe. A stage's last unit hides half of its own at best.
+    """
+    inside_uses_pcie = cluster.on_gpu and (cluster.intra_node_bandwidth or 0) <= PCIE_5
+    free = max(whole.seconds - whole.between - (whole.inside if inside_uses_pcie else 0), 0)
+    share, waited = free / (sum(each.seconds for each in units.values()) or 1), 0.0
+    for at, own in units.items():
+        seconds = cluster.host_copy(moved[at])
+        if not cluster.on_gpu:  # a CPU copies with the cores that compute
+            waited += seconds
+        elif at + 1 in units:
+            waited += max(seconds - share * units[at + 1].seconds, 0)
+        else:
+            waited += seconds - min(seconds, share * own.seconds) / 2
+    return waited
