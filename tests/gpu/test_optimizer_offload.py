@@ -1,0 +1,74 @@
+"""The optimizer's state in pinned memory, with real streams, the fused kernels and CUDA graphs."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+from domino.host import Host
+from domino.link import Link
+from megatron.diagnostics.out_of_memory import advising
+from megatron.errors import UserError
+from megatron.tools.selfcheck.compare import RATES, Case, build_engine, copies, random_batches
+from tests.gpu.harness import JOB, assert_same_curve
+from tests.parallel.exact import EP, PP, SPLITS
+
+OFFLOAD = "--optimizer-cpu-offload"
+HALF = f"{OFFLOAD} --optimizer-offload-fraction 0.5"
+NARROW = "--exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
+
+
+def state_after_steps(case, mesh):
+    engine = build_engine(case, mesh)
+    for iteration in range(1, 3):
+        engine.step(random_batches(case.config, 1, iteration, device=mesh.device), iteration, RATES)
+    state = {kind: [each.tensor for each in copies(shards)] for kind, shards in engine.state().items()}
+    mesh.release_graphs()
+    return state
+
+
+@pytest.mark.parametrize("flags", [NARROW, "--optimizer muon", "--optimizer sgd --no-pin-cpu-params"])
+def test_the_state_keeps_its_bits_in_any_order_of_the_streams(gpus, flags):
+    def state(offload, order):
+        case = Case(1, f"--num-layers 1 --cuda-graphs off {flags} {offload}", precision="--bf16")
+        return gpus.on_mesh(state_after_steps, case, order=order)
+
+    expected = state("", "random")
+    for order in ("side-first", "side-last", "random"):
+        torch.testing.assert_close(state(OFFLOAD, order), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "offload", "order"),
+    [
+        (f"--zero-stage 3 --pair-micro-batches on --bf16 {NARROW}", OFFLOAD, "side-last"),
+        (f"{EP} 2 --num-experts 4 --zero-stage 1 --bf16 --optimizer muon", HALF, "side-first"),
+        (f"{PP} 2 --lora-rank 4 --fp16", OFFLOAD, "random"),
+    ],
+    ids=["ZeRO 3 and pairs", "experts and Muon", "a pipeline and LoRA"],
+)
+def test_graphs_give_the_curve_without_offload(gpus, flags, offload, order):
+    job = f"{JOB} {SPLITS['none']} --log-params-norm --initial-loss-scale 1024 {flags}"
+    found, expected = gpus.train(2, f"{job} {offload}", order=order), gpus.train(2, job)
+    assert found.replayed and "fused kernels: off" not in found.output.lower(), found.output
+    assert_same_curve(found, expected, 0)
+    norms = ([row["params_norm"] for row in run.rows if "params_norm" in row] for run in (found, expected))
+    assert next(norms) == pytest.approx(next(norms), rel=1e-6)
+
+
+def pin_past_a_limit():
+    host = Host(Link(), torch.device("cuda", 0))
+    with mock.patch.dict(os.environ, SIMGPU_PINNED_BYTES="5000"), pytest.raises(UserError) as refusal:
+        assert host.buffer(1200, torch.float32).is_pinned()  # which is not rounded up to 8,192 bytes
+        kept = host.buffer(1100, torch.float32)  # the first has been given back
+        with advising(Case(1).config):
+            host.buffer(len(kept), torch.float32)
+    with pytest.raises(RuntimeError, match="out of memory"):  # CUDA reports the failure again at the next launch
+        torch.ones(1, device="cuda")
+    return str(refusal.value)
+
+
+def test_a_limit_on_pinned_memory_is_named(gpus):
+    (message,) = gpus.run(1, pin_past_a_limit)
+    assert message.startswith("Cannot pin the memory that this job offloads to: 4,400 more bytes")
