@@ -90,6 +90,9 @@ TIMINGS = {  # the parts run one by one, the most telling first
         "8b-pairs": Part(partial(speed.pairs, RANK_8B, f"{jobs.LLAMA_8B} {jobs.TP} 8", 8, 360, most_ms=118)),
         "ep-pairs": Part(partial(speed.pairs, f"{QWEN}, EP 16 rank", QWEN_EP_16, 16, 45, least_gain=1.25)),
     },
+    "memory": {
+        "optimizer-offload": Part(speed.optimizer_offload),
+    },
     "hybrids": {
         "delta-net": Part(partial(one_rank, "Qwen3.5-9B, 8 layers, TP 2 rank", jobs.DELTA_NET_SHORT, 2, TWO_LINKS)),
         "mamba": Part(partial(one_rank, "Nemotron-H-8B, 11 layers, TP 2 rank", jobs.MAMBA_SHORT, 2, TWO_LINKS)),

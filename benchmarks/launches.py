@@ -72,6 +72,13 @@ JOBS = {
         --num-query-groups 8 --seq-length 4096 --max-position-embeddings 8192 --padded-vocab-size 128256
         --global-batch-size 16 --tensor-model-parallel-size 2 --lora-rank 16""",
     ),
+    "llama3_8b_offload": (
+        4,
+        f"""{LLAMA} --num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32
+        --num-query-groups 8 --seq-length 4096 --max-position-embeddings 8192 --padded-vocab-size 128256
+        --global-batch-size 64 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --sequence-parallel
+        --optimizer-cpu-offload""",
+    ),
     "qwen3_30b_a3b": (
         32,
         f"""{LLAMA} --num-layers 48 --hidden-size 2048 --ffn-hidden-size 6144 --num-attention-heads 32

@@ -45,6 +45,23 @@ def test_an_example_is_the_model_that_it_names_fits_80_gb_gpus_and_runs_as_graph
     assert "CUDA graphs: off" not in done.stdout
 
 
+def test_llama_3_8b_fits_four_rtx_4090():
+    plan = run_example("small_gpus.sh --dry-run --gpu 4090").stdout
+    assert "8,030,261,248 parameters" in plan and "4 ranks" in plan and "4,096 tokens" in plan
+    assert "the job fits a GPU's 24 GiB" in plan and "CUDA graphs: off" not in plan
+    assert "master weights and moments 22.44 GiB" in plan  # a quarter of 12 bytes a parameter
+
+
+def test_qwen3_30b_a3b_plans_under_72_gib_on_four_h100():
+    qwen = """--num-layers 48 --hidden-size 2048 --num-query-groups 4 --kv-channels 128 --qk-layernorm --num-experts 128
+        --moe-router-topk 8 --moe-ffn-hidden-size 768 --vocab-size 151936 --expert-model-parallel-size 4
+        --tensor-model-parallel-size 1 --seq-length 4096 --optimizer-cpu-offload
+        --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"""
+    plan = run_example(f"llama3.sh 8b {qwen} --dry-run", GPUS_PER_NODE="4").stdout
+    assert "30,532,122,624 parameters" in plan
+    assert float(re.search(r"peak +([\d.]+) GiB", plan)[1]) < 72
+
+
 @pytest.mark.parametrize(
     "command", ["gpt3.sh 7b", "llama3.sh", "continue_from_hf.sh --bf16 x", "prepare_data.sbatch", "finetune_chat.sh x"]
 )

@@ -127,6 +127,7 @@ def test_a_git_url_leaves_nvidias_torch_alone_and_works_beside_megatron_core(rep
         (f"gpt3.sh 13b {TP}", "GPT2BPETokenizer"),
         ("llama3.sh 8b", "HuggingFaceTokenizer"),
         ("llama3.sh 70b --tensor-model-parallel-size 1 --pipeline-model-parallel-size 2", "HuggingFaceTokenizer"),
+        ("small_gpus.sh --pipeline-model-parallel-size 1", "HuggingFaceTokenizer"),
         ("long_context.sh --context-parallel-size 2", "HuggingFaceTokenizer"),
         ("sharding_2d.sh --spmd-2d-sharding 2", "Llama2Tokenizer"),
         ("mixture_of_experts.sh --expert-model-parallel-size 2", "Llama2Tokenizer"),

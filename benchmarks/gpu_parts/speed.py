@@ -195,6 +195,16 @@ def muon(extra: Sequence[str]) -> None:
     report(f"{name}{changed}: Muon against AdamW", f"{(ours - adam) * 1e3:+.0f} ms a step, all on one GPU")
 
 
+def optimizer_offload(extra: Sequence[str]) -> None:
+    name = "Llama 1.3B, 32 micro-batches"
+    config, changed = configure(f"{jobs.LLAMA_1B} --optimizer-cpu-offload", extra)
+    offloaded = whole_steps(f"{name}, offloaded", config, 32)
+    resident = whole_steps(f"{name}, on the GPU", config.replace(optimizer_cpu_offload=False), 32)
+    cost = offloaded / resident - 1
+    found = f"{cost:+.1%}, {(offloaded - resident) * 1e3:+.0f} ms a step"
+    report(f"{name}{changed}: the optimizer's offload", found, "10%", judged(changed, cost <= 0.1))
+
+
 def one_rank(
     name: str,
     flags: str,

@@ -6,6 +6,7 @@ from typing import Literal
 from megatron.config.flag import flag
 
 MomentType = Literal["fp32", "fp16", "bf16", "fp8"]
+OFFLOAD = ("optimizer_cpu_offload", "optimizer_offload_fraction", "no_pin_cpu_params")  # they change no result
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from megatron.config import Config
 from megatron.config.effects import affecting
 from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
-from megatron.config.optimizer import OptimizerConfig
+from megatron.config.optimizer import OFFLOAD, OptimizerConfig
 from megatron.config.run import ScheduleConfig
 from megatron.errors import UserError
 from megatron.job.adapters import SAVED_FLAGS
@@ -30,7 +30,12 @@ FIRST_START = {"ckpt_step": None, "no_load_optim": False, "finetune": False}  # 
 BLENDS = ("data_path", "train_data_path", "data_args_path", "per_split_data_args_path")
 # A start that changes one of these is a new attempt. One that changes only the layout, the logs or the exits is not.
 TRAINING = (
-    *(each.name for section in (OptimizerConfig, ScheduleConfig) for each in fields(section)),
+    *(
+        each.name
+        for section in (OptimizerConfig, ScheduleConfig)
+        for each in fields(section)
+        if each.name not in OFFLOAD
+    ),
     *("seed", "iterations_to_skip", "rampup_batch_size", "step_batch_size_schedule", "split"),
     *("train_iters", "train_samples", "train_epochs", "train_tokens"),
     *("bf16", "fp16", "fp64", "fp32_residual_connection", "main_grads_dtype", "fp8_format"),

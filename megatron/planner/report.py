@@ -137,7 +137,7 @@ def _memory(ranks: list[RankPlan], gpu_gib: float | None) -> Iterator[str]:
         exact["offload buffers"] = state.staging
     rows = [[name, size_text(size), f"{size:,} bytes"] for name, size in exact.items()]
     if rank.layout.zero_stage == 3:
-        rows[0][2] += "; ZeRO 3 gathers them from the master weights"
+        rows[0][2] += "; ZeRO 3 gathers them from " + ("these shards" if state.staging else "the master weights")
     rows += [
         ["activations", size_text(used.activations), "estimated"],
         [
