@@ -21,11 +21,12 @@ NARROW = "--exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
 
 def state_after_steps(case, mesh):
     engine = build_engine(case, mesh)
-    for iteration in range(1, 3):
+    for iteration in range(1, 4):
         engine.step(random_batches(case.config, 1, iteration, device=mesh.device), iteration, RATES)
+        if iteration == 2:
+            engine.weights_changed()  # which reads the master weights
     state = {kind: [each.tensor for each in copies(shards)] for kind, shards in engine.state().items()}
-    mesh.release_graphs()
-    return state
+    return state, [bucket.weights.cpu() for bucket in engine.store.buckets]
 
 
 @pytest.mark.parametrize("flags", [NARROW, "--optimizer muon", "--optimizer sgd --no-pin-cpu-params"])
@@ -51,7 +52,7 @@ def test_the_state_keeps_its_bits_in_any_order_of_the_streams(gpus, flags):
 def test_graphs_give_the_curve_without_offload(gpus, flags, offload, order):
     job = f"{JOB} {SPLITS['none']} --log-params-norm --initial-loss-scale 1024 {flags}"
     found, expected = gpus.train(2, f"{job} {offload}", order=order), gpus.train(2, job)
-    assert found.replayed and "fused kernels: off" not in found.output.lower(), found.output
+    assert found.replayed and "warning" not in found.output, found.output
     assert_same_curve(found, expected, 0)
     norms = ([row["params_norm"] for row in run.rows if "params_norm" in row] for run in (found, expected))
     assert next(norms) == pytest.approx(next(norms), rel=1e-6)
