@@ -178,7 +178,7 @@ class _Relay(torch.autograd.Function):
 class _Finish(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, token: Tensor, flight: _Flight) -> Tensor:
-        ctx.flight = flight
+        ctx.flight, ctx.meanwhile, flight.link.meanwhile = flight, flight.link.meanwhile, None
         return flight.land()
 
     @staticmethod
@@ -186,6 +186,8 @@ class _Finish(torch.autograd.Function):
         flight = ctx.flight
         flight.link.resume(flight.place)
         flight.launch(flight.back(grad))
+        if ctx.meanwhile is not None:
+            ctx.meanwhile()
         return grad.new_empty(0), None
 
 

@@ -140,6 +140,7 @@ class Operand(NamedTuple):
     shard: Tensor | None = None  # stored in place of `tensor`, which `gather(shard)` gives back
     gather: Callable[[Tensor], Pending] | None = None
     seed: Tensor | None = None  # of the adapters' dropout; without it they drop nothing
+    remake: Callable[[], Tensor] | None = None  # gives `tensor` back in backward, so nothing is stored
 
     def value(self) -> Tensor:
         """Returns the tensor for uses other than `linears`, which store it as usual."""
@@ -174,20 +175,22 @@ def _adapters(layers: Sequence[Affine], tensors: Sequence[Tensor]) -> list[tuple
 class _Linears(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, anchor: Tensor | None, plan: tuple[Any, ...]) -> tuple[Tensor, ...]:
-        (_, before, shard, gather, seed), layers, link, matmuls, recorded = plan
+        (_, before, shard, gather, seed, ctx.remake), layers, link, matmuls, recorded = plan
         adapted = any(layer.adapters for layer in layers)
         trains = adapted or any(layer.weight.requires_grad for layer in layers)
         ctx.plan = before, gather, seed, layers, link, matmuls, link.place if link else None, trains
         if link is not None:
             link.clock += 1
         x = tensor if before is None else before(tensor)
-        stores = recorded and trains and not adapted and before is None and shard is None
+        stores = recorded and trains and not adapted and before is None and shard is None and not ctx.remake
         ready, ctx.stored = matmuls.prepare_input(x, stores)
         outputs = tuple([matmuls.forward(ready, *layer.used()) for layer in layers])
         narrows = [adapter.forward(out, x, seed, rows, matmuls) for adapter, rows, out in _adapters(layers, outputs)]
         if ctx.stored is not None:  # its large part is saved as any other activation, so that hooks see it
             ctx.save_for_backward(ctx.stored.by_column)
             ctx.stored = ctx.stored._replace(by_column=None)
+        elif ctx.remake is not None:
+            ctx.save_for_backward(None, *narrows)
         elif trains or before is not None:
             ctx.save_for_backward(tensor if shard is None else shard.detach(), *narrows)
         return outputs
@@ -198,6 +201,8 @@ class _Linears(torch.autograd.Function):
         x, *narrows = ctx.saved_tensors or (None,)
         if ctx.stored is not None:
             x, ctx.stored = ctx.stored._replace(by_column=x), None
+        if ctx.remake is not None:
+            x, ctx.remake = ctx.remake(), None
         if x is None:
             gather = None
         if link is not None:

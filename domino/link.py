@@ -71,6 +71,8 @@ class Link:
         self._held_by_pair: bool | None = None  # while one of them starts, whether a pair's forward held it
         self.units: dict[int | None, str] = {}  # where each slice is in forward
         self.partner: Partner[Any] | None = None  # while a pair runs
+        # Work for backward to do right after it launches the transpose of the next collective that ends.
+        self.meanwhile: Callable[[], None] | None = None
         # A model clock, which counts in matmuls and is the same on all ranks of a group. Pairs take turns by it.
         self.clock = 0.0
         self.booked = Booking()  # the latest

@@ -25,6 +25,7 @@ from domino.attention.flash_kernels import Flash2, Flash3, FlashKernel
 from domino.attention.mask import AttentionMask, Band, Tile
 from domino.attention.tile_kernels import Cpu, Cudnn, Efficient, Math, Scores, TileKernel, wide
 from domino.private import entry
+from domino.recompute import keeps_results, recall, remember
 
 # The longest side of a tile that has a mask, dropout or stored scores. On a GPU it also keeps a tile's element count
 # within the 32 bits in which the efficient kernel's backward works out its place in the random stream.
@@ -90,14 +91,16 @@ def attend(
         q, *keys = (_aligned(x, key_room) for x in (q, *keys))
         values = [_aligned(x, value_room) for x in values]
     blocks, one_width = [*keys, *values], q.shape[3] == values[0].shape[3]
-    whole = mask.plain and lengths == (length,) and not return_lse and sinks is None
+    # PyTorch and FlashAttention differentiate the simplest calls themselves, but cannot start from a kept output.
+    simple = sinks is None and not keeps_results()
+    whole = simple and mask.plain and lengths == (length,) and not return_lse
     if whole and name == "cpu":
         q, k, v = q.transpose(1, 2), blocks[0].transpose(1, 2), blocks[1].transpose(1, 2)
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scores.scale, enable_gqa=True)
         out = out.transpose(1, 2)
     elif whole and name == "cudnn":
         out = Cudnn().whole(q, blocks[0], blocks[1], scores.scale)
-    elif name == "flash2" and len(keys) == 1 and one_width and not mask.has_documents and sinks is None:
+    elif name == "flash2" and len(keys) == 1 and one_width and not mask.has_documents and simple:
         out = _JOINING[name].forward(q, blocks[0], blocks[1], mask, scores)[0]
     elif name in _JOINING:
         out = _joined((_JOINING[name], mask, scores), sinks, q, *blocks)
@@ -185,6 +188,15 @@ def _sink_grad(grad: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor, 
 class _Merged(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Merging, sinks: Tensor | None, q: Tensor, *blocks: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, states = recall() or remember(*_Merged._attend(call, sinks, q, blocks))
+        ctx.save_for_backward(sinks, q, out, lse, *blocks)
+        ctx.call = *call[:4], states
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def _attend(call: _Merging, sinks: Tensor | None, q: Tensor, blocks: Sequence[Tensor]) -> tuple[Any, ...]:
+        """Returns the output, its log-sum-exp, and what each tile's backward needs to repeat its dropout."""
         kernel, mask, bands, scores, merge = call
         keys, values = _halves(blocks)
         outs, lses, states = [], [], []
@@ -207,11 +219,7 @@ class _Merged(torch.autograd.Function):
             outs.append(out.to(q.dtype))
             lses.append(lse)
         out, lse = (outs[0].contiguous(), lses[0]) if len(bands) == 1 else (torch.cat(outs, 1), torch.cat(lses, 2))
-        lse = lse if sinks is None else _sink(out, lse, sinks)
-        ctx.save_for_backward(sinks, q, out, lse, *blocks)
-        ctx.call = kernel, mask, bands, scores, states
-        ctx.set_materialize_grads(False)
-        return out, lse
+        return out, lse if sinks is None else _sink(out, lse, sinks), states
 
     @staticmethod
     @once_differentiable
@@ -279,16 +287,20 @@ def _unjoin(grad: Tensor, blocks: Sequence[Tensor], mask: AttentionMask) -> tupl
 class _Joined(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Joining, sinks: Tensor | None, q: Tensor, *blocks: Tensor) -> Tensor:
+        out, lse, state = recall() or remember(*_Joined._attend(call, sinks, q, blocks))
+        ctx.save_for_backward(sinks, q, out, lse, *blocks)
+        ctx.call = *call, state
+        return out.unflatten(0, q.shape[:2]) if call[1].has_documents else out
+
+    @staticmethod
+    def _attend(call: _Joining, sinks: Tensor | None, q: Tensor, blocks: Sequence[Tensor]) -> tuple[Any, ...]:
         kernel, mask, scores = call
         keys, values = _halves(blocks)
         k, v = _join(keys, mask), _widened(_join(values, mask), q.shape[3])
         out, lse, state = kernel.forward(_pack(q, mask), k, v, mask, scores)
         if values[0].shape[3] < q.shape[3]:
             out = out[..., : values[0].shape[3]].contiguous()
-        lse = lse if sinks is None else _sink(out, lse, sinks)
-        ctx.save_for_backward(sinks, q, out, lse, *blocks)
-        ctx.call = kernel, mask, scores, state
-        return out.unflatten(0, q.shape[:2]) if mask.has_documents else out
+        return out, lse if sinks is None else _sink(out, lse, sinks), state
 
     @staticmethod
     @once_differentiable
