@@ -85,9 +85,9 @@ class Deferred:
         place, backward = link.place, link.backward
         for _ in range(count):
             task = self.tasks.popleft()
-            link.resume(task.place)
+            link.move(task.place)
             task.work()
-        link.resume(place, backward=backward)
+        link.move(place, backward=backward)
 
     def run_all(self) -> None:
         while self.tasks:

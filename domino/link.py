@@ -105,7 +105,7 @@ class Link:
 
     def turn(self, index: int | None) -> None:
         """Notes that this slice's forward goes on where it yielded."""
-        self.resume((index, self.units.get(index, "")), backward=False)
+        self.move((index, self.units.get(index, "")), backward=False)
 
     def enter(self, unit: str) -> None:
         """Names the part of the model that the current slice has reached."""
@@ -113,12 +113,16 @@ class Link:
         self.units[index] = unit
         self.resume((index, unit), backward=False)
 
-    def resume(self, place: Place, *, backward: bool = True, changed: bool = False) -> None:
-        """An autograd node that was made at `place` runs. `changed` says that it is another micro-batch's."""
+    def resume(self, place: Place, *, backward: bool = True) -> None:
+        """The running pass has come to `place`: in backward, to an autograd node that was made there."""
+        if self.partner is not None:
+            self.partner.note(place[1])
+        self.move(place, backward=backward)
+
+    def move(self, place: Place, *, backward: bool = True, changed: bool = False) -> None:
+        """What follows belongs to `place`, though no pass has advanced. `changed`: it is another micro-batch's."""
         if changed or place != self.place or backward != self.backward:
             self.place, self.backward = place, backward
-            if self.partner is not None and not (self.partner.running and backward):
-                self.partner.note(place[1])
             if self.observers:
                 self._tell("turn", None)
 
@@ -146,16 +150,14 @@ class Link:
         self.held.append((start, self.place, self.paired_forward))
 
     def launch_held(self) -> None:
-        """Each is recorded as made where it was held. Neither pass of a pair has moved, so its partner is not told."""
-        held, self.held, place, backward, partner = self.held, [], self.place, self.backward, self.partner
-        self.partner = None
+        """Each is recorded as made where it was held."""
+        held, self.held, place, backward = self.held, [], self.place, self.backward
         for start, held_at, by_pair in held:
             self._held_by_pair = by_pair
-            self.resume(held_at, backward=False)
+            self.move(held_at, backward=False)
             start()
         self._held_by_pair = None
-        self.resume(place, backward=backward)
-        self.partner = partner
+        self.move(place, backward=backward)
 
     def wait(self, launch: Launch, work: Any, on_stream: bool) -> None:
         """Waits for `work`. NCCL stalls the stream and not the host, so there the stall is timed with events."""

@@ -1,9 +1,10 @@
 """Performs a program's tasks: takes micro-batches through this rank's stages, and totals what they measure."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 import domino
 from domino import Step
 from domino.offload import Offload
-from domino.pairs import pair
+from domino.pairs import Layers, run_pairs
 from domino.scheduler import finish
 from megatron.batch import Batch
 from megatron.model.builder import ModelBuilder
@@ -22,7 +23,7 @@ from megatron.model.gpt import GPT
 from megatron.parallel.initial import seed_from
 from megatron.parallel.pipeline import Streams, follow
 from megatron.parallel.store import Store, WeightPrefetch
-from megatron.spec.program import Pair, Round, Sum, Task, program_of
+from megatron.spec.program import Pair, Round, Schedule, Sum, Task, program_of
 from megatron.spec.schedule import Split
 
 
@@ -91,7 +92,7 @@ class Passes:
         self._builder, self._model, self._store, self._mesh = builder, model, store, builder.mesh
         self._split, self._totals, self._schedule = split, totals, builder.schedule
         self._open: dict[int, _Open] = {}
-        self._running: Task | Pair | None = None
+        self._running: Task | list[Pair] | None = None
         self.draws: dict[tuple[int, bool], Draws] = {}  # the latest forward's, by stage and by whether it was sliced
 
     def run(self, micro_batches: Sequence[MicroBatch], perform: Perform | None = None) -> Totals:
@@ -110,17 +111,10 @@ class Passes:
     def perform(self, current: Round, micro_batches: Mapping[int, MicroBatch], received: Streams) -> Streams:
         """Runs a round's tasks, and returns what other stages need of them."""
         results: dict[Task, Tensor | None] = {}
-        for item in current.items:
+        for item in _with_chains(current, self._schedule):
             self._running = item
-            if isinstance(item, Pair):
-                forward, backward = item
-                step = self._forward(forward, micro_batches[forward.slot], received.pop(forward.name, None))
-                results[forward.name], results[backward.name] = pair(
-                    step,
-                    partial(self._backward, backward, received.pop(backward.name, None)),
-                    self._mesh.link,
-                    pace=self._schedule.units[forward.stage] / max(self._schedule.units[backward.stage], 1),
-                )
+            if isinstance(item, list):
+                results |= self._pairs(item, micro_batches, received)
             elif item.kind == "forward":
                 step = self._forward(item, micro_batches[item.slot], received.pop(item.name, None))
                 results[item.name] = finish(step)
@@ -137,9 +131,11 @@ class Passes:
         """The task that computes at this moment."""
         item, partner = self._running, self._mesh.link.partner
         assert item is not None
-        if isinstance(item, Pair):
-            return item.forward if partner is not None and partner.running else item.backward
-        return item
+        if not isinstance(item, list):
+            return item
+        if partner is None:
+            return item[-1].backward
+        return item[partner.index].forward if partner.running else item[partner.index].backward
 
     def close_slots(self) -> None:
         """Forgets the open micro-batches."""
@@ -159,6 +155,18 @@ class Passes:
     def _start_sum(self, action: Sum) -> None:
         for unit in reversed(action.units):
             self._store.reduce(self._model.stages[action.stage][unit], final=True)
+
+    def _pairs(
+        self, pairs: list[Pair], micro_batches: Mapping[int, MicroBatch], received: Streams
+    ) -> dict[Task, Tensor | None]:
+        forwards, backwards = zip(*pairs)
+        outputs, grads = run_pairs(
+            [self._forward(task, micro_batches[task.slot], received.pop(task.name, None)) for task in forwards],
+            [partial(self._backward, task, received.pop(task.name, None)) for task in backwards],
+            self._mesh.link,
+            Layers(*(self._model.layer_names(task.stage) for task in pairs[0])),
+        )
+        return {task.name: result for task, result in zip(forwards + backwards, outputs + grads)}
 
     def _forward(self, task: Task, micro_batch: MicroBatch, received: Tensor | None) -> Step[Tensor | None]:
         batch, scale, last = micro_batch.batch, micro_batch.scale, task.stage == len(self._schedule.units) - 1
@@ -198,6 +206,8 @@ class Passes:
             with opened.offload or nullcontext():
                 torch.autograd.backward(opened.outputs, grads)
             opened.prefetch.finish()
+            if not (self._schedule.chains_pairs and self._mesh.link.partner):  # a chain's last backward has no partner
+                self._mesh.link.deferred.run_all()
         if task.postponed:
             self._open[task.slot] = _Open(opened.prefetch, None, [], postponed)
         if opened.received is None:
@@ -217,3 +227,12 @@ class Passes:
         # The global count of a per-token loss is known only at the step's end, which corrects for it.
         per_token = self._builder.config.optimizer.calculate_per_token_loss
         return loss_sum * (scale / (batch.tokens.numel() if per_token else tokens.clamp(min=1))).to(loss_sum.dtype)
+
+
+def _with_chains(current: Round, schedule: Schedule) -> Iterator[Task | list[Pair]]:
+    """Yields a round's items, with the pairs that run as one chain in a list."""
+    for paired, items in groupby(current.items, lambda item: isinstance(item, Pair)):
+        if paired and schedule.chains_pairs:
+            yield [item for item in items if isinstance(item, Pair)]
+        else:
+            yield from ([item] if isinstance(item, Pair) else item for item in items)

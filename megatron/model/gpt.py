@@ -89,6 +89,10 @@ class GPT(nn.Module):
         stacks = [stack for stack in declared(self).values() if stack and stack[0].role == "matrix"]
         builder.kernels.reserve(map(stacked_shape, stacks), builder.mesh.device, builder.overlap.chunks)
 
+    def layer_names(self, stage: int) -> set[str]:
+        """Returns a stage's units, less the embedding and the head."""
+        return set(self.stages[stage]) - {"embedding", "head"}
+
     def records(self) -> dict[str, Records]:
         found = {name: declared(unit) | ordinary(unit, self.places[name]) for name, unit in self.units.items()}
         if not self._builder.stock_blocks:

@@ -57,6 +57,7 @@ class Head(nn.Module):
         normaliser, target = own.unbind(1)
         if tp.size > 1:
             gathering = tp.exact.all_gather(own.detach().unsqueeze(0))
+            tp.link.book(0)  # it is small, but queues behind the other pass of a pair
             yield
             # Every rank computes the same loss, so each has its own logits' whole gradient with no collective.
             normalisers, targets = gathering.wait().select_scatter(own, 0, tp.rank).unbind(2)

@@ -191,11 +191,10 @@ class WeightPrefetch:
         self._backward = [] if self._idle else visits(backward, self._schedule)
 
     def finish(self) -> None:
-        """Backward has ended. Launches what is left, such as the embedding's gradients."""
+        """Backward has ended. Sees to what is left, such as the embedding's gradients."""
         if not self._idle:
             for index in sorted(self._unfinished, reverse=True):
                 self._done(index)
-        self._store.mesh.link.deferred.run_all()
 
     def _begin(self, index: int) -> None:
         for bucket in self._buckets(index):

@@ -37,6 +37,11 @@ class Schedule(NamedTuple):
     def chunks(self) -> int:
         return len(self.units) // self.ranks
 
+    @property
+    def chains_pairs(self) -> bool:
+        """Says whether a round's pairs run into each other. ZeRO 2 and 3 must first send a backward's gradients off."""
+        return self.ranks == 1 and self.zero_stage < 2
+
     def pairs_on(self, rank: int) -> bool:
         """A rank that pairs holds each pass back until its partner ends, so all ranks before it need one more open
         micro-batch. A long pipeline that is not interleaved has room for one such rank, and takes the last.
