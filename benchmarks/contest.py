@@ -4,8 +4,10 @@ import math
 import os
 import statistics
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import job
@@ -13,7 +15,7 @@ from benchmarks.contenders import Contender, is_limited, shape_of
 from benchmarks.peers import Peer
 from benchmarks.reference import Reference, set_rate
 from benchmarks.report import BASELINE
-from domino.trace import Trace
+from domino.trace import Span, Trace
 from domino.tuner import timed
 from megatron.config import Config
 from megatron.config.layout import Layout
@@ -31,6 +33,21 @@ def count_micro_batches(config: Config) -> int:
     if "global_batch_size" in config.given:
         return config.run.full_batch(layout.dp) // (config.run.micro_batch_size * layout.dp)
     return 2 * layout.pp if layout.pp > 1 else MICRO_BATCHES
+
+
+def waiting_shares(ranks: Sequence[Sequence[Span]]) -> tuple[float, float]:
+    """Returns the shares of a step in which all ranks wait, and in which only some do. The ranks start together.
+
+    The first is the traffic that is not hidden. The second is mostly the wait for a slower rank.
+    """
+    waits = [span for spans in ranks for span in spans if span.kind == "waiting"]
+    edges = sorted([*((span.start, 1) for span in waits), *((span.stop, -1) for span in waits)])
+    seconds, waiting = [0.0] * (len(ranks) + 1), 0
+    for (time, change), (later, _) in pairwise(edges):
+        waiting += change
+        seconds[waiting] += later - time
+    step = max(span.stop for spans in ranks for span in spans)
+    return seconds[-1] / step, sum(seconds[1:-1]) / step
 
 
 class Contest:
@@ -88,6 +105,11 @@ class Contest:
         if contender.name == BASELINE:
             self._bounds.append(seconds / self.micro_batches)
         return seconds
+
+    def waits(self) -> dict[str, tuple[float, float]]:
+        """Returns `waiting_shares` of each traced contender's latest step."""
+        traced = (name for name in self.traces if self.tracing and name != BASELINE)
+        return {name: waiting_shares(from_all_ranks(self.traces[name].spans)) for name in traced}
 
     def auto_choice(self, link: str) -> str:
         """The name of the contender that `--input-split-dim auto` picks on this link."""

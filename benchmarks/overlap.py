@@ -61,7 +61,11 @@ def arguments() -> argparse.ArgumentParser:
     add("--seq-length", default="512", help="Default: 512.")
     add("--auto", action="store_true", help="Afterwards, see what --input-split-dim auto chooses on each link.")
     add("--json", type=Path, help="Write all timings here, after every round. benchmarks/report.py reads it.")
-    add("--traces", type=Path, help="Write a Chrome trace of each of our contenders' last step into this folder.")
+    add(
+        "--traces",
+        type=Path,
+        help="Write a Chrome trace of each of our contenders' last step into this folder, and report how long ranks wait.",
+    )
     return parser
 
 
@@ -98,7 +102,9 @@ def measure(contest: Contest, args: argparse.Namespace, argv: Sequence[str]) -> 
     contest.prepare()
     results = heading(contest, argv)
     for timings in take_turns({each.name: partial(contest.turn, each) for each in contest.contenders}, args.rounds):
-        results["rounds"].append({"step_s": timings, "reference_mbit": contest.reference_mbit()})
+        results["rounds"].append(
+            {"step_s": timings, "reference_mbit": contest.reference_mbit(), "waits": contest.waits()}
+        )
         seconds = ", ".join(f"{name} {step:.2f}" for name, step in timings.items())
         save(f"round {len(results['rounds'])} of {args.rounds}, seconds: {seconds}")
     results["reference"] = contest.check_reference()

@@ -46,6 +46,9 @@ def summary(results: dict) -> str:
             f"took {replay['share_of_bound']:.0%} of the baseline's time."
         )
     lines += ["", shares(results), ""]
+    for name in results["rounds"][0].get("waits", ()):
+        every, some = map(Quartiles.of, zip(*(timings["waits"][name] for timings in results["rounds"])))
+        lines.append(f"In {name} all ranks wait for {every:.1%} of a step, and only some for {some:.1%}.")
     for link in links(results):
         ours = on_link(results, link, peer=False)
         for peer in on_link(results, link, peer=True):

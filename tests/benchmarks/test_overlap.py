@@ -11,7 +11,9 @@ import torch
 
 from benchmarks import job, overlap, private_link, report
 from benchmarks.contenders import read_contenders
+from benchmarks.contest import waiting_shares
 from benchmarks.peers import PEERS_PYTHON
+from domino.trace import Span
 from megatron.engine.trials import BASELINE, STANDSTILL
 from megatron.errors import UserError
 from tests.ranks import run_ranks
@@ -86,6 +88,13 @@ def test_the_report_gives_medians_of_each_rounds_ratios(tmp_path, capsys):
     assert report.unsplit_wins(results, "1")
 
 
+def test_waits_are_told_apart_by_whether_all_ranks_share_them():
+    def rank(*waits):
+        return [Span("step", "", None, 0, 20), *(Span("waiting", "", None, *each) for each in waits)]
+
+    assert waiting_shares([rank((1, 4), (4, 5), (10, 12)), rank((3, 6), (15, 16))]) == (2 / 20, 6 / 20)
+
+
 def skips_with_communication_off(layouts):
     size = "--num-layers 2 --hidden-size 16 --num-attention-heads 4 --seq-length 8 --max-position-embeddings 8"
     skipped = []
@@ -130,7 +139,8 @@ def results_of(folder, flags):
     ],
 )
 def test_the_reference_link_replays_the_layers_collectives(tmp_path, flags, collectives):
-    results, _ = results_of(tmp_path, f"{flags} --links 1 --contenders batch none+pairs --traces {tmp_path}")
+    results, printed = results_of(tmp_path, f"{flags} --links 1 --contenders batch none+pairs --traces {tmp_path}")
+    assert "In none+pairs@1 all ranks wait for" in printed
     assert results["reference"]["collectives"] == collectives
     (timings,) = results["rounds"]
     assert list(timings["step_s"]) == ["bound", "batch@1", "none+pairs@1"]

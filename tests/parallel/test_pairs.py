@@ -16,6 +16,7 @@ PAIRED = "--pair-micro-batches on"
 WHOLE = f"{PAIRED} {SPLITS['none']}"
 EXPERTS = "--num-experts 5 --moe-aux-loss-coeff 0.1"
 INTERLEAVED = "--num-layers 4 --num-layers-per-virtual-pipeline-stage 1"
+VOCABULARY = {33, 34, 67}  # rows of the table, at TP 2 and whole
 JOBS = [
     (2, f"{TP} 2 {LLAMA} {DOCUMENTS} --mtp-num-layers 1", 3),
     (2, f"{TP} 2 --sequence-parallel {FULL}", 3),
@@ -87,6 +88,17 @@ def test_the_embeddings_sum_is_hidden_too(pool):
     rank = flights(pool, 2, f"{TP} 2 {WHOLE}", micro_batches=3)[0]
     hidden = [bool(flight.under) for flight in rank if (flight.launch.unit, flight.launch.group) == ("embedding", "tp")]
     assert hidden == [False, True, True, True, True, True]  # the step's first has no partner
+
+
+@pytest.mark.parametrize("flags", [f"{TP} 2", f"{TP} 2 --sequence-parallel", f"{EP} 2 --num-experts 5"])
+def test_where_two_pairs_meet_a_layers_matmul_hides_each_collective(pool, flags):
+    """The head's matmuls do not count, since a small vocabulary leaves them no work."""
+    rank = flights(pool, 2, f"{flags} {WHOLE}", micro_batches=5)[0]
+    large = [f for f in rank if f.launch.group in ("tp", "ep") and f.launch.bytes > 3 * 13 * 2 * 2 * 8]
+    paired = [index for index, flight in enumerate(large) if flight.launch.paired_forward]
+    later_pairs = large[paired[len(paired) // 3] : paired[-1]]
+    assert len(later_pairs) > 25
+    assert [f.launch for f in later_pairs if all(product.sizes & VOCABULARY for product in f.under)] == []
 
 
 def test_only_a_rounds_ends_are_sliced(pool):
