@@ -64,7 +64,7 @@ def arguments() -> argparse.ArgumentParser:
     add(
         "--traces",
         type=Path,
-        help="Write a Chrome trace of each of our contenders' last step into this folder, and report how long ranks wait.",
+        help="Write a Chrome trace of each of our contenders' last step into this folder, and report the waits.",
     )
     return parser
 
