@@ -77,7 +77,7 @@ class Sources:
         return self.files[prefix.text]
 
     def of(self, part: Part) -> list[Source]:
-        """Empty if the flags give this part no data."""
+        """Returns this part's sources, which are none if the flags give it no data."""
         sources = []
         for weight, prefix, origin in self._blends.of(part):
             file = self._open(prefix, origin)

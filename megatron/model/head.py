@@ -81,7 +81,10 @@ class Head(nn.Module):
         return linears(x, [Affine(self.words.weight)], self._builder.mesh.link)[0]
 
     def _summarise(self, x: Operand, labels: Tensor, most_tokens: int) -> Tensor:
-        """[tokens, 2]. Past the limit, tokens go in chunks whose logits are computed again in backward."""
+        """Returns two numbers for each token.
+
+        Past the limit, tokens go in chunks whose logits are computed again in backward.
+        """
         builder, summarise = self._builder, self._builder.kernels.summarise
         tokens = builder.spec.head.chunk_tokens(builder.config.compute.logits_chunk_size, builder.mesh.tp.size)
         if most_tokens <= tokens:

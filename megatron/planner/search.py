@@ -128,7 +128,7 @@ THOROUGH, QUICK = Effort(150, 16, 12), Effort(16, 3, 3)
 
 
 class _Layers(NamedTuple):
-    """All of the model's, on one rank."""
+    """All of the model's layers, on one rank."""
 
     seconds: float  # of a micro-batch
     workload: Workload
