@@ -14,6 +14,7 @@ from megatron.model.builder import ModelBuilder
 from megatron.model.kernel_check import Inputs, Results
 from megatron.model.kernels import Kernels
 from megatron.model.recurrent.base import Scan
+from megatron.model.recurrent.library import as_in_training
 from megatron.spec.delta_net import DeltaNetSpec
 
 
@@ -46,6 +47,6 @@ class DeltaNet(Scan):
         if inputs.sizes.heads(spec.heads):
             q, k, v, decay, state = cls.scan_inputs(spec, inputs)
             rate = spec.highest_rate * inputs.random(*decay.shape, dtype=torch.float32).sigmoid()
-            for leaves in ((q, k, v, decay, rate, None), (q, k, v, decay, rate, state)):
-                work = partial(kernels.recurrent.delta_rule, *leaves, inputs.since(q.shape[1]))
+            for *leaves, since in as_in_training(inputs, q, k, v, decay, rate, state):
+                work = partial(kernels.recurrent.delta_rule, *leaves, since)
                 yield "the delta rule", inputs.passes(work, *leaves)

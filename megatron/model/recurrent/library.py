@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
+from domino.slices import cut
 from megatron.config import Config
 from megatron.errors import summary
 from megatron.model import kernel_check
@@ -40,6 +42,21 @@ def library_failure(kernels: Kernels, config: Config, device: torch.device, rank
         return f"fla-core failed ({summary(error)})"
     finally:
         torch.cuda.empty_cache()
+
+
+def as_in_training(inputs: kernel_check.Inputs, *tensors: Tensor) -> Iterator[list[Tensor | None]]:
+    """Yields a scan's arguments for each kind of call that the job makes. `tensors` end with the state.
+
+    fla-core times its kernels at the first call with each number of rows, with and without a state. That waits for the
+    whole device, which must not happen in a step, where a transfer may be waiting for this rank's pass.
+    """
+    config, since = inputs.sizes.config, inputs.since(tensors[0].shape[1])
+    whole = config.run.micro_batch_size
+    for count in sorted({whole, *map(len, cut(whole, config.parallel.input_split_count))} - {0}):
+        rows = torch.arange(count, device=tensors[0].device) % kernel_check.ROWS
+        *others, state, places = (None if each is None else each[rows] for each in (*tensors, since))
+        yield [*others, None, places]
+        yield [*others, state, places]
 
 
 def _with_library(kernels: Kernels) -> Kernels:

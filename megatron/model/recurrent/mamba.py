@@ -16,6 +16,7 @@ from megatron.model.builder import ModelBuilder
 from megatron.model.kernel_check import Inputs, Results
 from megatron.model.kernels import Kernels
 from megatron.model.recurrent.base import Scan
+from megatron.model.recurrent.library import as_in_training
 from megatron.spec.mamba import MambaSpec
 
 
@@ -70,9 +71,8 @@ class Mamba(Scan):
     @classmethod
     def try_library(cls, spec: MambaSpec, kernels: Kernels, inputs: Inputs) -> Results:
         if inputs.sizes.heads(spec.heads):
-            q, k, v, decay, state = cls.scan_inputs(spec, inputs)
-            for leaves in ((q, k, v, decay, None), (q, k, v, decay, state)):
-                work = partial(kernels.recurrent.decay_scan, *leaves, inputs.since(q.shape[1]))
+            for *leaves, since in as_in_training(inputs, *cls.scan_inputs(spec, inputs)):
+                work = partial(kernels.recurrent.decay_scan, *leaves, since)
                 yield "Mamba's scan", inputs.passes(work, *leaves)
 
 
