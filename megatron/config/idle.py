@@ -101,6 +101,7 @@ def _layout(config: Config) -> list[Case]:
     parallel, compute = config.parallel, config.compute
     sent = Layout.compressible(config)
     sharding = "sequence_parallel" if "sequence_parallel" in config.given else "activation_sharding"
+    of_full_recompute = "recompute_method", "recompute_num_layers", "keep_attention_output"
     return [
         (parallel.tensor_model_parallel_size == 1, "TP is 1", [sharding]),
         (parallel.activation_sharding == "none", "no activation sharding", ["keep_gathered_activations"]),
@@ -109,7 +110,8 @@ def _layout(config: Config) -> list[Case]:
         (config.moe.num_experts is None, "no experts", ["expert_tensor_parallel_size"]),
         (parallel.zero_stage == 0, "no ZeRO", ["fsdp_size"]),
         (parallel.input_split_dim == "none", "no split", ["input_split_count"]),
-        (parallel.recompute_granularity != "full", "no full recompute", ["recompute_method", "recompute_num_layers"]),
+        (parallel.recompute_granularity != "full", "no full recompute", of_full_recompute),
+        (parallel.recompute_granularity != "selective", "no --recompute-granularity selective", ["recompute_modules"]),
         ("checkpoint_activations" not in config.given, "no --checkpoint-activations", ["checkpoint_num_layers"]),
         ("use_megatron_fsdp" not in config.given, "no --use-megatron-fsdp", ["data_parallel_sharding_strategy"]),
         (not sent.activations, "no rank sends activations", ["compress_activations"]),

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from megatron.config.flag import flag
 
+NORMS = "layernorm"  # what --recompute-modules calls the norm in front of every sublayer
 SOFTMAX_BLOCK = 2**26  # logits that the loss widens to fp32 at a time
 
 MOST_RANKS = 2**20
@@ -70,11 +71,17 @@ class ParallelConfig:
     weight_split_count: int = flag(
         1, "Column chunks of each row-parallel weight, each with its own collective.", least=1, most=256
     )
-    recompute_granularity: Literal["selective", "full"] | None = flag(None, "Recompute activations in backward.")
+    recompute_granularity: Literal["selective", "full"] | None = flag(
+        None, "Compute activations again in backward: those of --recompute-modules, or whole layers."
+    )
+    recompute_modules: tuple[str, ...] = flag(
+        (), "Selective: the parts of a layer, by Megatron's names. Default: the norms and the MLPs' activations."
+    )
     recompute_method: Literal["uniform", "block"] | None = flag(
         None, "Full: all layers in groups of N, or the first N."
     )
     recompute_num_layers: int | None = flag(None, "N of --recompute-method.", least=1)
+    keep_attention_output: bool = flag(False, "Full: also store attention's output, so that its kernel runs once.")
     distributed_backend: Literal["nccl", "gloo"] = flag("nccl", "Back end on GPUs. CPUs always use gloo.")
     distributed_timeout_minutes: float = flag(
         10, "Give up on a rank that is silent for this long.", least=0.01, most=10**6
@@ -84,6 +91,16 @@ class ParallelConfig:
         (),
         "Groups whose NCCL streams get high priority. Default: tp, cp, ep under CUDA graphs, if no file sets options.",
     )
+
+    def recomputes(self, module: str, *, usually: bool = False) -> bool:
+        """Says whether selective recompute takes this module. Those that it `usually` takes make the default list."""
+        if self.recompute_granularity != "selective":
+            return False
+        return module in map(str.lower, self.recompute_modules) if self.recompute_modules else usually
+
+    @property
+    def recomputes_norms(self) -> bool:
+        return self.recomputes(NORMS, usually=True)
 
     def problems(self) -> list[str]:
         found = []

@@ -38,6 +38,7 @@ class Spellings:
     grad_reduce_in_bf16: bool = flag(False, "--main-grads-dtype bf16.")
     accumulate_allreduce_grads_in_fp32: bool = flag(False, "--main-grads-dtype fp32, which is the default.")
     recompute_activations: bool = flag(False, "--recompute-granularity selective.")
+    moe_layer_recompute: bool = flag(False, "--recompute-granularity selective, with moe among --recompute-modules.")
     checkpoint_activations: bool = flag(False, "--recompute-granularity full --recompute-method uniform.")
     checkpoint_num_layers: int = flag(1, "With --checkpoint-activations: --recompute-num-layers.", least=1)
     enable_cuda_graph: bool = flag(False, "--cuda-graphs on.", aliases=("--external-cuda-graph",))
@@ -76,6 +77,7 @@ class Spellings:
             "grad_reduce_in_bf16": {"main_grads_dtype": "bf16"},
             "accumulate_allreduce_grads_in_fp32": {"main_grads_dtype": "fp32"},
             "recompute_activations": {"recompute_granularity": "selective"},
+            "moe_layer_recompute": {"recompute_granularity": "selective"},
             "checkpoint_activations": {"recompute_granularity": "full"},
             "enable_cuda_graph": {"cuda_graphs": "on"},
             "cuda_graph_impl": {"cuda_graphs": "off" if no_graphs else "on"},
@@ -120,6 +122,8 @@ def fold(values: dict[str, Any], spellings: Spellings, others: list[Implied]) ->
         suggested.pop("swiglu", None)
     for name, value in suggested.items():
         values.setdefault(name, value)
+    if spellings.moe_layer_recompute and "moe" not in (modules := values.get("recompute_modules", ())):
+        values["recompute_modules"] = (*modules, "moe")
     if values.get("optimizer") == "dist_muon" and not values.setdefault("zero_stage", 1):
         problems.append("--optimizer dist_muon means --zero-stage 1 or more; use --optimizer muon with stage 0.")
 

@@ -26,6 +26,8 @@ from megatron.launch.teardown import Groups
 from megatron.parallel.host_group import HostGroup
 from megatron.parallel.mesh import Mesh
 from megatron.planner import report
+from megatron.spec.model import spec_of
+from megatron.spec.sublayers import absent_modules
 from megatron.spec.timetable import RateSchedule, Timetable
 from megatron.watch.monitor import Monitor
 from megatron.watch.verdict import rank_list
@@ -117,7 +119,8 @@ def prepare(
         if mesh.rank == 0 and lines:
             print("\n".join(lines), file=sys.stderr, flush=True)
 
-    tell(*notices(config), *startup.notices(config, device), *spread_warning(mesh.layout, hosts))
+    tell(*notices(config), *absent_modules(config, spec_of(config).sublayers))
+    tell(*startup.notices(config, device), *spread_warning(mesh.layout, hosts))
     gpu_gib = torch.cuda.get_device_properties(device).total_memory / report.GIB if device.type == "cuda" else None
     if config.own_block is None:  # before the model is built, which may run out of memory
         tell(report.describe(config, config.world_size, gpu_gib=gpu_gib))

@@ -1,5 +1,6 @@
 """Self-attention. Query heads are cut over TP and then CP, and a rank holds the key-value heads that they read."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,25 +41,33 @@ class Attending(SublayerModule):
         first = heads.start - share(spec.heads, mesh.tp.size, mesh.tp.rank).start
         self._own_sinks = slice(first, first + len(heads))
         self._rope = builder.rope(spec.rope) if spec.rope else None
+        self._reruns_kernel = spec.reruns_kernel(builder.config)
         self._query_scale = None
         if spec.query_scale and spec.query_scale[1] < builder.model.seq_length:  # else every factor is 1
             self._query_scale = QueryScale(*spec.query_scale, mesh.device, builder.dtype)
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """Attends, from [rows, length, heads, width] to [tokens, heads x value width]."""
-        builder, spec, sinks = self._builder, self._heads_spec, None
         context.module = "core_attn"
-        if spec.softmax != "vanilla":
-            sinks = q.new_zeros(q.shape[2]) if self.sinks is None else self.sinks.weight[self._own_sinks]
         if self._query_scale:
             q = q * context.rope(self._query_scale)
         keys, values = self._with_earlier(k, v, context)
+        rerun = context.rerun(self._reruns_kernel, keeps_results=False)
+        out = rerun.call(partial(self._run_kernel, context), q, *keys, *values)
+        context.module = "attn_proj"
+        return out
+
+    def _run_kernel(self, context: Context, q: Tensor, *blocks: Tensor) -> Tensor:
+        """`blocks` are the keys of each slice so far, and then their values."""
+        builder, spec, sinks = self._builder, self._heads_spec, None
+        keys, values = blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]
+        if spec.softmax != "vanilla":
+            sinks = q.new_zeros(q.shape[2]) if self.sinks is None else self.sinks.weight[self._own_sinks]
         rate = builder.model.attention_dropout if context.training else 0.0
         seed = context.attention_seed(spec.name) if rate else 0
         mask, backend = context.mask(spec.window), builder.config.compute.attention_backend
         out = attend(q, keys, values, mask, rate, seed, backend, builder.kernels.merge, scale=spec.scale, sinks=sinks)
         rows, length, heads, width = out.shape
-        context.module = "attn_proj"
         return out.reshape(rows * length, heads * width)
 
     def project(self, out: Tensor, context: Context) -> Step[Tensor]:

@@ -59,7 +59,7 @@ class Block(nn.Module):
             before = context.seeded(before, f"{self._name}.{place}.norm", across_tp=True)
         context.module = NORM_MODULES[place]
         normed = yield from stream.normed(before, not isinstance(sublayer, SublayerModule) or sublayer.every_token)
-        if normed.before is not None and context.shared.offload:  # the matmul will store the norm's input
+        if before and not context.residual.norms_first and context.shared.offload:  # the matmul stores its input
             context.shared.offload.assign(normed.tensor if normed.shard is None else normed.shard, context.module)
         context.module = ""
         if self._skip_from_norm:

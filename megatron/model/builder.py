@@ -36,7 +36,6 @@ class ModelBuilder:
         self.wide_dtype = torch.promote_types(self.dtype, torch.float32)
         self.stream_dtype = self.wide_dtype if config.compute.fp32_residual_connection else self.dtype
         self.kernels = choose_kernels(config, mesh.device, mesh.any_failure, mesh.rank)
-        self.selective = config.parallel.recompute_granularity == "selective"
         self.random_sites: set[str] = set()  # where a user's code has drawn from PyTorch's generators
         # Layers with the same RoPE share its tables.
         self.rope = cache(partial(Rope, length=self.model.seq_length, device=mesh.device, dtype=self.dtype))

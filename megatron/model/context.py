@@ -15,6 +15,7 @@ from domino import Slice, Step
 from domino.attention import AttentionMask
 from domino.linear import Operand
 from domino.offload import Offload
+from domino.recompute import Rerun
 from domino.scheduler import Meeting
 from domino.slices import cut
 from megatron.batch import Batch
@@ -104,6 +105,17 @@ class Context:
         if shared.goes_on or positions.stop < shared.batch.tokens.shape[1]:
             return Carry(earlier, True, partial(shared.carried.__setitem__, visit))
         return Carry(earlier, False, lambda value: None)
+
+    def rerun(self, wanted: bool, *, carrier: str | None = None, keeps_results: bool = True) -> Rerun:
+        """Returns what recomputes a part of a sublayer, if that is `wanted`. A part that calls `carry` needs the same
+        name as its `carrier`.
+        """
+        link = self._builder.mesh.link
+        if carrier is None or not (wanted and torch.is_grad_enabled()):
+            return Rerun(link, wanted, keeps_results=keeps_results)
+        carry = self.carry(f"{carrier}.rerun")
+        carry.leave(rerun := Rerun(link, wanted, carry.earlier, keeps_results=keeps_results))
+        return rerun
 
     def stream(self, x: Tensor | ResidualStream) -> ResidualStream:
         return x if isinstance(x, ResidualStream) else ResidualStream(x, self._builder, self.residual)

@@ -199,7 +199,9 @@ class GPT(nn.Module):
             return (yield from plain(range(len(names)), xs))
         xs = yield from plain(range(groups[0].start), xs)
         keep = (lambda x, number: offload.keep(x, groups[number].start)) if offload else None
-        xs = yield from recompute([partial(through, group) for group in groups], xs, link, stagger, keep)
+        segments = [partial(through, group) for group in groups]
+        attends_once = builder.config.parallel.keep_attention_output
+        xs = yield from recompute(segments, xs, link, stagger, keep, keeps_results=attends_once)
         return (yield from plain(range(groups[-1].stop, len(names)), xs))
 
 

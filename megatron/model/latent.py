@@ -41,6 +41,7 @@ class LatentAttention(Attending):
     def __init__(self, builder: ModelBuilder, spec: LatentSpec, closing_chunks: int | None = None) -> None:
         super().__init__(builder, spec, closing_chunks)
         self._spec, self._join, mesh = spec, _join_of(builder.kernels), builder.mesh
+        self._reruns = spec.reruns(builder.config)
         self.down = Parameters(spec.down(), mesh, builder.dtype)
         self.q_norm, self.kv_norm = (Norm(builder, norm) if norm else None for norm in spec.norms)
         self.q, self.kv = (Parameters(each, mesh, builder.dtype) for each in (spec.queries(), spec.keys_values()))
@@ -53,20 +54,27 @@ class LatentAttention(Attending):
     def forward(self, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
-        builder, spec = self._builder, self._spec
         context.module = "qkv_linear"
-        pieces = self._expand(x)
+        rerun = context.rerun(self._reruns, carrier=self._spec.name, keeps_results=not self._reruns_kernel)
+        step = rerun.record(partial(self._through_heads, context), x)
         del x
-        if self._ulysses is None:
-            if builder.overlap.pauses_between_matmuls:
-                yield
-            out = self._attend(pieces, context)
-        else:
+        return (yield from rerun.ahead(self._to_stream((yield from step), context)))
+
+    def _through_heads(self, context: Context, x: Operand) -> Step[Tensor]:
+        """Returns the outputs of the heads that this rank attends with."""
+        spec, pieces = self._spec, self._expand(x)
+        del x
+        if self._ulysses is not None:
             arriving = self._ulysses.to_heads(torch.cat(pieces, 2), context.token_counts)
             del pieces
             pieces = (yield from arriving).split_with_sizes([spec.width, spec.expanded, spec.rotated], 2)
-            out = yield from self._ulysses.to_tokens(self._attend(pieces, context), context.token_counts)
-        del pieces
+        elif self._builder.overlap.pauses_between_matmuls:
+            yield
+        return self._attend(pieces, context)
+
+    def _to_stream(self, out: Tensor, context: Context) -> Step[Tensor]:
+        if self._ulysses is not None:
+            out = yield from self._ulysses.to_tokens(out, context.token_counts)
         return (yield from self.project(out, context))
 
     def _expand(self, x: Operand) -> tuple[Tensor, ...]:

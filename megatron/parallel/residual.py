@@ -19,6 +19,7 @@ from torch import Tensor
 import domino
 from domino import Group, Step
 from domino.linear import Operand
+from domino.pending import Pending
 from domino.slices import cut
 from megatron.config.parallel import ParallelConfig
 
@@ -30,9 +31,9 @@ class Residual:
         self._tp, self._keeps, sharding = tp, flags.keep_gathered_activations, flags.activation_sharding
         self.sharded = sharding != "none" and tp.size > 1
         self._dim = int(sharding == "hidden")
-        # Otherwise the matmuls run the norm, and run it again in backward. A norm needs whole rows, so a stream
-        # that is cut by columns is gathered first.
-        self.norms_first = self._dim == 0 if self.sharded else flags.recompute_granularity != "selective"
+        # Otherwise a norm's result is not stored, and backward runs the norm again. A norm needs whole rows, so a
+        # stream that is cut by columns is gathered first.
+        self.norms_first = not (flags.recomputes_norms or (self.sharded and self._dim == 1))
         self._parts = cut((tokens, hidden)[self._dim], tp.size)
         self._sizes = [len(part) for part in self._parts]
         shape = [tokens, hidden]
@@ -49,10 +50,14 @@ class Residual:
             x, norm = norm(x), None
         if not self.sharded or not (every_token or self._dim):
             return Operand(x, norm)
-        whole = yield from domino.all_gather(x, self._tp, self._sizes, self._dim)
+        on_shard, on_whole = (norm, None) if self._dim == 0 else (None, norm)
+        whole = yield from domino.all_gather(on_shard(x) if on_shard else x, self._tp, self._sizes, self._dim)
         if self._keeps:
-            return Operand(whole, norm)
-        return Operand(whole, norm, x, partial(self._tp.all_gather, sizes=self._sizes, dim=self._dim))
+            return Operand(whole, on_whole)
+        return Operand(whole, on_whole, x, partial(self._gather_again, on_shard))
+
+    def _gather_again(self, norm: Callable[[Tensor], Tensor] | None, shard: Tensor) -> Pending:
+        return self._tp.all_gather(norm(shard) if norm else shard, sizes=self._sizes, dim=self._dim)
 
     def collect(self, partial_sum: Tensor) -> Step[Tensor]:
         """Sums the output of a row-parallel matmul over the group, into the stream's layout."""

@@ -15,7 +15,7 @@ from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.planner.muon import muon_buffers
 from megatron.planner.offload import offloaded_by_unit
-from megatron.planner.open_passes import most_open, widest_input
+from megatron.planner.open_passes import most_open, rerun_bytes, widest_input
 from megatron.planner.rank import RankPlan
 from megatron.planner.state import BucketPlan, State
 from megatron.spec.model import LayerSpec, Unit
@@ -84,8 +84,8 @@ def beside_graphs(rank: RankPlan) -> float:
 
 def _moments(rank: RankPlan, workload: Workload, schedule: Schedule) -> list[tuple[float, float]]:
     """Returns the bytes of activations and of buffers at the moments that can be the fullest."""
-    layers, sizes = rank.spec.kinds, {unit: unit.stored(workload) for unit in rank.units}
-    reruns = [sum(sizes[layers[layer]] for layer in group) for group in rank.recomputed]
+    sizes = {unit: unit.stored(workload) for unit in rank.units}
+    reruns = [rerun_bytes(rank, workload, sizes, group) for group in rank.recomputed]
     held = most_open(rank, workload, schedule)
     pairs = schedule.pairs_on(rank.pp_rank) and rank.microbatches > 1
     waiting = held.waiting

@@ -52,7 +52,10 @@ def _candidates(
             continue
         if index == 0 and layer in groups:  # this input joins the reruns to autograd's graph
             continue
-        stored = {"": workload.stream} if layer in groups else _by_module(rank.spec.kinds[layer], workload)
+        if layer in groups:
+            stored = {"": workload.stream + sum(rank.spec.kinds[each].remembered(workload) for each in group)}
+        else:
+            stored = _by_module(rank.spec.kinds[layer], workload)
         if index == 0 and not embeds:  # the stage's input stays where it arrived
             first = next(iter(stored))
             stored[first] = max(stored[first] - workload.stream, 0)

@@ -20,14 +20,25 @@ from megatron.spec.workload import Workload
 
 def stored_by_chunk(rank: RankPlan, workload: Workload) -> list[float]:
     """Returns the bytes that a forward pass of each of the rank's stages leaves for its backward, but for the head."""
-    layers, sizes = rank.spec.kinds, {unit: unit.stored(workload) for unit in rank.units}
+    sizes = {unit: unit.stored(workload) for unit in rank.units}
     return [
         sum(sizes[unit] for unit in units if unit is not rank.head)
-        + sum(workload.stream - sum(sizes[layers[i]] for i in group) for group in recompute_groups(rank.config, stage))
+        + sum(
+            workload.stream - rerun_bytes(rank, workload, sizes, group)
+            for group in recompute_groups(rank.config, stage)
+        )
         + (0 if rank.head in units else workload.stream)  # its output
         - moved
         for units, stage, moved in zip(rank.chunks, rank.stages, offloaded_by_chunk(rank, workload))
     ]
+
+
+def rerun_bytes(rank: RankPlan, workload: Workload, sizes: dict[Unit, float], group: range) -> float:
+    """Returns the bytes that a recomputed group's rerun makes. `sizes` has what each unit stores."""
+    layers = [rank.spec.kinds[layer] for layer in group]
+    if not rank.config.parallel.keep_attention_output:
+        return sum(sizes[layer] for layer in layers)
+    return sum(sizes[layer] - layer.remembered(workload) for layer in layers)
 
 
 class Held(NamedTuple):

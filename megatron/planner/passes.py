@@ -14,7 +14,8 @@ from typing import NamedTuple
 from megatron.planner.cluster import Cluster, Transfer
 from megatron.planner.traffic import activation_bytes, axes_of
 from megatron.planner.work import CODEC, Work, work_of
-from megatron.spec.model import Branch, LayerSpec, PredictionSpec, Unit
+from megatron.spec.model import LayerSpec, PredictionSpec, Unit
+from megatron.spec.sublayers import Redone
 from megatron.spec.workload import Workload
 
 MATMULS, ATTENTION, MEMORY, HOST = "matmuls", "attention", "memory-bound work", "the host"
@@ -78,6 +79,8 @@ class UnitTimes:
 
     def _backward(self, unit: Unit, sliced: bool, postponed: bool, recomputed: bool) -> Pass:
         forward, backward = self._passes(unit, sliced and self._sliced.slices > 1, postponed)
+        if recomputed and self._sliced.config.parallel.keep_attention_output:
+            forward = passes_of(unit, self._sliced if sliced else self._whole, self._cluster, rerun=True).forward
         return Pass().add(forward).add(backward) if recomputed else backward
 
     def _weights(self, unit: Unit) -> Pass:
@@ -103,17 +106,22 @@ def in_a_pair(forward: Pass, backward: Pass) -> Pass:
     return both
 
 
-def passes_of(unit: Unit, workload: Workload, cluster: Cluster, postponed: bool = False) -> Passes:
-    """A `postponed` backward leaves out the weight gradients, which then hide none of its collectives."""
+def passes_of(unit: Unit, workload: Workload, cluster: Cluster, postponed: bool = False, rerun: bool = False) -> Passes:
+    """A `postponed` backward leaves out the weight gradients, which then hide none of its collectives. A `rerun` leaves
+    out the attention whose output has been kept.
+    """
     found = Passes(Pass(), Pass())
     branches = unit.branches if isinstance(unit, LayerSpec) else []
     rest = [unit.sent(workload, backward) for backward in (False, True)] if _has_rest(unit) else []
     for branch in branches:
         sent = [branch.sent(workload, backward) for backward in (False, True)]
         rest = [whole - own for whole, own in zip(rest, sent)]
-        _add(found, branch, sent, workload, cluster, postponed)
+        work = work_of(branch, workload)
+        if rerun and branch.sublayer.remembered(workload):
+            work.attention = 0
+        _add(found, work, sent, cluster, postponed, branch.sublayer.redone(workload))
     if rest:
-        _add(found, unit, rest, workload, cluster, postponed)
+        _add(found, work_of(unit, workload), rest, cluster, postponed, Redone())
     return found
 
 
@@ -134,9 +142,9 @@ def device_seconds(work: Work, cluster: Cluster) -> dict[str, float]:
 
 
 def _add(
-    passes: Passes, part: Branch | Unit, sent: list[Counter[str]], workload: Workload, cluster: Cluster, postponed: bool
+    passes: Passes, work: Work, sent: list[Counter[str]], cluster: Cluster, postponed: bool, redone: Redone
 ) -> None:
-    work = work_of(part, workload)
+    workload = work.workload
     exchanges = [[*_exchanges(numbers, work, cluster)] for numbers in sent]
     backend = sum(each.launches for both in exchanges for each in both) * cluster.collective_us / 1e6
     seconds = device_seconds(work, cluster)
@@ -151,6 +159,10 @@ def _add(
         deferred = parts[MATMULS] / 2 if backward and not frozen else 0  # the weight gradients
         if postponed:
             parts[MATMULS], deferred = parts[MATMULS] - deferred, 0
+        if backward:
+            again = {MATMULS: redone.matmuls, ATTENTION: redone.attention, MEMORY: redone.between, HOST: redone.between}
+            parts = {name: parts[name] + seconds[name] * forward[name] * again[name] for name in parts}
+            shares[HOST] += forward[HOST] * redone.between
         one.add(_overlapped(parts, own, workload.slices, deferred))
         one.host += host * shares[HOST]
 

@@ -51,12 +51,9 @@ def _head(head: HeadSpec, work: Work) -> None:
 def _branch(branch: Branch, work: Work) -> None:
     workload, sublayer = work.workload, branch.sublayer
     whole_rows = workload.sharding == "hidden"
-    redone = whole_rows or (
-        workload.selective and workload.sharding == "none"
-    )  # such a norm is apart from its sum, too
     norms = 1.0 if branch.after else 0.0
     if branch.before:
-        norms += 1.4 if redone else 1
+        norms += 1.4 if workload.redoes_norms else 1  # such a norm is apart from its sum, too
     work.run(NORM, workload.stream / (workload.stream_share if whole_rows else 1), times=norms)
     work.run(DROPOUT, workload.stream, times=bool(workload.dropout_mask))
 

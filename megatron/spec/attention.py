@@ -2,12 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from domino.slices import share
+from megatron.config import Config
 from megatron.config.layout import kv_heads_of
 from megatron.spec.rope import RopeSpec, rope_of
-from megatron.spec.sublayers import AffineSpec, NormSpec, Site, Sublayer
+from megatron.spec.sublayers import AffineSpec, NormSpec, Redone, Site, Sublayer
 from megatron.spec.weights import Cut, Stack, Weight
 from megatron.spec.work import ATTENTION, HEAD_NORM, MERGE, ROPE, SHUFFLE, Work
 from megatron.spec.workload import Workload
@@ -30,6 +31,7 @@ class HeadsSpec(Sublayer):
     query_scale: tuple[float, int] | None  # how fast queries grow with their position, and the tokens in each step
 
     input_module = "qkv_linear"
+    recomputable: ClassVar[tuple[str, ...]] = ("core_attn",)
 
     @property
     def inner_width(self) -> int:
@@ -63,6 +65,31 @@ class HeadsSpec(Sublayer):
         """`causal` counts the keys that a query sees on average, and otherwise the most that one can see."""
         keys = length if self.window is None else min(length, self.window + 1)
         return 6 * (keys - keys**2 / (2 * length) if causal else keys) * (self.width + self.value_width)
+
+    def reruns_kernel(self, config: Config) -> bool:
+        """The kernels store no scores, and mostly share their output with the next matmul. So running one again frees
+        memory only where that matmul stores another copy.
+        """
+        copied = config.parallel.context_parallel_size > 1 or config.compute.fp8_format is not None
+        return config.parallel.recomputes("core_attn") and copied
+
+    def redone(self, workload: Workload) -> Redone:
+        if not self.reruns_kernel(workload.config):
+            return Redone()
+        return Redone(self.stored_output(workload), attention=1, modules=("core_attn",))
+
+    def remembered(self, workload: Workload) -> float:
+        if not workload.config.parallel.keep_attention_output:
+            return 0
+        return self.stored_output(workload) + self.attending(workload) * workload.tokens * workload.wide_element
+
+    def attending(self, workload: Workload) -> int:
+        """Returns the fullest CP rank's heads, counted once for each rank whose tokens it has."""
+        return -(-workload.part(self.heads) // workload.layout.cp) * workload.layout.cp
+
+    def stored_output(self, workload: Workload) -> float:
+        """Returns the bytes of the kernel's output."""
+        return self.attending(workload) * self.value_width * workload.column
 
     def stored_by_module(self, workload: Workload) -> dict[str, float]:
         before, after = self.stored_before_heads(workload), self.stored_after_heads(workload)

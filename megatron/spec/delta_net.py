@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from megatron.config import Config
 from megatron.spec.recurrent import CHUNK, Channels, ScanSpec, has_library
-from megatron.spec.sublayers import Site
+from megatron.spec.sublayers import Redone, Site
 from megatron.spec.weights import Cut, Stack
 from megatron.spec.workload import Workload
 
@@ -13,6 +14,7 @@ class DeltaNetSpec(ScanSpec):
     highest_rate: float  # at which a token corrects the state
 
     module = "megatron.model.recurrent.delta_net:DeltaNet"
+    recomputable = "gdn", "gdn_norm_out"
     library_temporaries = 6, 4, 0, 2
     chunked_temporaries = 10, 8, 8, 4
 
@@ -32,6 +34,20 @@ class DeltaNetSpec(ScanSpec):
         """The decays and rates are kept too, and by fla-core the inverse of each chunk's triangle."""
         inverse = CHUNK * workload.element if has_library(workload) else 0
         return super().stored(workload) + self._head_tokens(workload) * (5 * workload.wide_element + inverse)
+
+    def reruns(self, config: Config) -> bool:
+        return config.parallel.recomputes("gdn")
+
+    def reruns_gate(self, config: Config) -> bool:
+        return config.parallel.recomputes("gdn_norm_out")
+
+    def redone(self, workload: Workload) -> Redone:
+        if self.reruns(workload.config):
+            rows = sum(self.rows(cut) for channels in self.projected() for cut in channels.values())
+            return Redone(self.stored(workload), rows / (rows + self.inner_width), attention=1, between=0.7, sent=1)
+        if self.reruns_gate(workload.config):
+            return Redone(workload.part(self.heads) * self.width * workload.operand_column, between=0.2)
+        return Redone()
 
 
 def describe(site: Site) -> DeltaNetSpec:

@@ -5,9 +5,11 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from domino.slices import cut, share
+from megatron.config import Config
+from megatron.config.layout import Layout
 from megatron.spec.mlp import MlpSpec
 from megatron.spec.mlp import describe as describe_mlp
-from megatron.spec.sublayers import Site, Sublayer
+from megatron.spec.sublayers import Redone, Site, Sublayer
 from megatron.spec.weights import Stack, Weight
 from megatron.spec.work import EXPERT_OPERATORS, ROUTER, SORTING, STALLED_OPERATORS, Work
 from megatron.spec.workload import Workload
@@ -33,7 +35,7 @@ class MoeSpec(Sublayer):
     module = "megatron.model.moe:MoE"
     place = "mlp"
     routes = True
-    keeps_input = True  # the router and the experts read the whole normed input, which is therefore stored
+    recomputable = "moe", "moe_act", "shared_experts"
 
     @property
     def inner_width(self) -> int:
@@ -71,17 +73,45 @@ class MoeSpec(Sublayer):
         """A routed token is stored on its way into an expert. Its weight is applied inside, so no output is."""
         routed, copies = _routing(workload)
         visit = self.experts.hidden * workload.operand_column * routed * copies + self.experts.stored(workload)
-        router = 3 * self.count * workload.tokens * workload.wide_element
-        gated = self.experts.hidden * workload.column if self.gates_shared else 0
-        return (
-            self._rows(workload) * visit
-            + (router + gated) * routed
-            + (self.shared.stored(workload) if self.shared else 0)
-        )
+        return self._rows(workload) * visit + self._stored_by_router(workload) + self._stored_by_shared(workload)
+
+    def _stored_by_router(self, workload: Workload) -> float:
+        return 3 * self.count * self.tokens(workload) * workload.wide_element
+
+    def _stored_by_shared(self, workload: Workload) -> float:
+        gated = self.experts.hidden * self.tokens(workload) * workload.element if self.gates_shared else 0
+        return self.shared.stored(workload) + gated if self.shared else 0
+
+    def keeps_input(self, workload: Workload) -> bool:
+        """The router reads the whole normed input, which is therefore stored unless the router runs again."""
+        return not (self.reruns(workload.config) or self.reruns_router(workload.config, workload.layout))
+
+    def reruns(self, config: Config) -> bool:
+        return config.parallel.recomputes("moe")
+
+    def reruns_router(self, config: Config, layout: Layout) -> bool:
+        """A recomputed norm takes the router with it, except where that would cost one more gather."""
+        sharding = config.parallel.activation_sharding if layout.tp > 1 else "none"
+        return config.parallel.recomputes_norms and (sharding == "none" or (sharding == "sequence" and layout.folded))
+
+    def reruns_shared(self, config: Config) -> bool:
+        return self.shared is not None and config.parallel.recomputes("shared_experts")
+
+    def redone(self, workload: Workload) -> Redone:
+        """A rerun of the whole ends before the experts' last matmul, so tokens travel to them but not back."""
+        config, gated = workload.config, self.experts.gated
+        shared = self.shared.width / (self.shared.width + self.topk * self.experts.width) if self.shared else 0
+        if self.reruns(config):
+            matmuls, modules = shared + (1 - shared) * (1 + gated) / (2 + gated), (*self.stored_by_module(workload),)
+            return Redone(self.stored(workload), matmuls, between=0.5, sent=0.5, modules=modules)
+        router = self._stored_by_router(workload) if self.reruns_router(config, workload.layout) else 0
+        if self.reruns_shared(config):
+            return Redone(router + self._stored_by_shared(workload), shared, between=0.2)
+        return Redone(router, between=0.1 if router else 0)
 
     def stored_by_module(self, workload: Workload) -> dict[str, float]:
         (routed, copies), rows, mlp = _routing(workload), self._rows(workload), self.experts
-        activated = 0 if workload.selective else workload.part(mlp.width) * workload.operand_column
+        activated = 0 if mlp.redoes_activation(workload.config) else workload.part(mlp.width) * workload.operand_column
         return {
             "expert_fc1": rows * mlp.hidden * workload.operand_column * routed * copies,
             "moe_act": rows * (mlp.stored(workload) - activated),

@@ -3,11 +3,13 @@
 Every TP rank holds the matrices into the latents whole, and its heads' rows of those out of them.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from megatron.config import Config
 from megatron.spec.attention import HeadsSpec, heads_at
-from megatron.spec.sublayers import AffineSpec, NormSpec, Site
+from megatron.spec.sublayers import AffineSpec, NormSpec, Redone, Site
 from megatron.spec.weights import Cut, Weight
 from megatron.spec.workload import Workload
 
@@ -19,6 +21,7 @@ class LatentSpec(HeadsSpec):
     norms: tuple[NormSpec | None, NormSpec | None]  # of the latents
 
     module = "megatron.model.latent:LatentAttention"
+    recomputable = *HeadsSpec.recomputable, "mla_up_proj"
 
     @property
     def expanded(self) -> int:
@@ -46,16 +49,37 @@ class LatentSpec(HeadsSpec):
 
     def stored(self, workload: Workload) -> float:
         """Most kernels keep queries, keys, values and outputs at one width, and the narrower output is stored again."""
-        own, cp = workload.part(self.heads), workload.layout.cp
-        attended = -(-own // cp) * cp * workload.column
-        if self._stays_narrow(workload):
-            stored = 2 * (self.width + self.value_width) * attended
-            stored_again = cp > 1 or workload.config.compute.fp8_format is not None
-        else:
-            stored, stored_again = 4 * max(self.width, self.value_width) * attended, True
-        if stored_again:
-            stored += own * self.value_width * workload.operand_column
-        return stored + self.stored_before_heads(workload)
+        widths = 2 * self.width + self.value_width if self._stays_narrow(workload) else 3 * self._padded
+        inputs = widths * self.attending(workload) * workload.column
+        return self.stored_before_heads(workload) + inputs + self.stored_output(workload) + self._copy(workload)
+
+    @property
+    def _padded(self) -> int:
+        return max(self.width, self.value_width)
+
+    def stored_output(self, workload: Workload) -> float:
+        width = self.value_width if self._stays_narrow(workload) else self._padded
+        return self.attending(workload) * width * workload.column
+
+    def _copy(self, workload: Workload) -> float:
+        """Returns the bytes that the last matmul stores, unless it shares them with the kernel."""
+        shared = self._stays_narrow(workload) and workload.layout.cp == 1 and not workload.config.compute.fp8_format
+        return 0 if shared else self.stored_after_heads(workload)
+
+    def reruns(self, config: Config) -> bool:
+        return config.parallel.recomputes("mla_up_proj")
+
+    def redone(self, workload: Workload) -> Redone:
+        """The rerun takes all that leads to the kernel, whose output is kept."""
+        kernel = super().redone(workload)
+        if not self.reruns(workload.config):
+            return kernel
+        freed = self.stored(workload) - self.stored_output(workload) - self._copy(workload) + kernel.freed
+        down = sum(math.prod(weight.shape) for weight in self.down().weights) * workload.layout.tp
+        up = sum(math.prod(each.weights[0].shape) for each in (self.queries(), self.keys_values()))
+        matmuls = (down + up) / (down + up + self.hidden * self.inner_width)
+        sent = 1 - self.value_width / (2 * (self.width + self.value_width))
+        return Redone(freed, matmuls, kernel.attention, 0.5, sent, ("qkv_linear", "core_attn"))
 
     def stored_before_heads(self, workload: Workload) -> float:
         return sum(self.ranks) * workload.operand_column + sum(

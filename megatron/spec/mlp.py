@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megatron.config import Config
 from megatron.config import model as flags
-from megatron.spec.sublayers import AffineSpec, Site, Sublayer
+from megatron.spec.sublayers import AffineSpec, Redone, Site, Sublayer
 from megatron.spec.weights import Cut, Stack, Weight
 from megatron.spec.work import ACTIVATION, GATED, Work
 from megatron.spec.workload import Workload
@@ -30,6 +31,7 @@ class MlpSpec(Sublayer):
 
     module = "megatron.model.mlp:MLP"
     place = "mlp"
+    recomputable = "mlp", "mlp_act"
 
     @property
     def inner_width(self) -> int:
@@ -69,6 +71,21 @@ class MlpSpec(Sublayer):
     def flops(self, length: int, causal: bool) -> float:
         return 6 * (2 + self.gated) * self.width * self.hidden
 
+    def reruns(self, config: Config) -> bool:
+        return self.experts is None and not self.shared_expert and config.parallel.recomputes("mlp")
+
+    def redoes_activation(self, config: Config) -> bool:
+        """Says whether the last matmul's backward runs the activation again, so that its result is not stored."""
+        recomputes = config.parallel.recomputes
+        if self.experts:
+            return recomputes("moe_act", usually=True) or recomputes("moe")
+        return recomputes("mlp_act", usually=True) or self.reruns(config)
+
+    def redone(self, workload: Workload) -> Redone:
+        if not self.reruns(workload.config):
+            return Redone()
+        return Redone(self.stored(workload), matmuls=(1 + self.gated) / (2 + self.gated))
+
     def stored(self, workload: Workload) -> float:
         """The activation's input and its result. Unfused, a gated one also stores the steps between.
 
@@ -78,12 +95,12 @@ class MlpSpec(Sublayer):
         steps += bool(self.experts)  # the token's weight multiplies the result
         made = workload.operand_column + (0 if workload.fused else workload.column * steps)
         return workload.part(self.width) * (
-            (2 if self.gated else 1) * workload.column + (0 if workload.selective else made)
+            (2 if self.gated else 1) * workload.column + (0 if self.redoes_activation(workload.config) else made)
         )
 
     def working(self, workload: Workload) -> float:
         wide = 2 if self.gated else 1
-        if workload.selective:
+        if self.redoes_activation(workload.config):
             wide += 3 if self.gated else 1
         return (workload.part(self.width) * wide / workload.slices + self.hidden) * workload.column
 
@@ -91,7 +108,8 @@ class MlpSpec(Sublayer):
         size = visits * work.workload.part(self.width) * work.workload.column
         if self.activation == "xielu":
             size *= XIELU_PASSES
-        work.run(GATED if self.gated else ACTIVATION, size, times=1.4 if work.workload.selective else 1)
+        times = 1.4 if self.redoes_activation(work.workload.config) else 1
+        work.run(GATED if self.gated else ACTIVATION, size, times=times)
 
 
 def describe(site: Site) -> MlpSpec:

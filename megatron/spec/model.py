@@ -18,7 +18,7 @@ from megatron.config.model.lora import LoraConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.parallel import SOFTMAX_BLOCK
 from megatron.spec.adapters import check_targets, with_adapters
-from megatron.spec.sublayers import NORM_MODULES, NormSpec, Site, Sublayer
+from megatron.spec.sublayers import NORM_MODULES, NormSpec, Site, Sublayer, check_modules
 from megatron.spec.weights import Cut, Layer, Stack, Weight
 from megatron.spec.workload import Workload
 
@@ -30,11 +30,11 @@ def _normed_input(norm: NormSpec, workload: Workload, column: int, kept: bool) -
     """
     own = norm.stored(workload, norm.size)
     if workload.sharding == "sequence":
-        normed = (
-            workload.column if kept else workload.column * workload.stream_share if workload.gathers_again else column
-        )
+        normed: float = workload.column if kept else column
+        if workload.gathers_again and not kept:
+            normed = 0 if workload.redoes_norms else workload.column * workload.stream_share
         return workload.stream + workload.stream_share * own, norm.size * normed
-    if not kept and (workload.sharding == "hidden" or workload.selective):
+    if workload.redoes_norms and not kept:
         return workload.stream / workload.stream_share * workload.input_share, 0
     return workload.stream / workload.stream_share + own, norm.size * (workload.column if kept else column)
 
@@ -51,11 +51,10 @@ class Branch(NamedTuple):
 
     def stored(self, workload: Workload) -> float:
         stored = sum(self._stored_input(workload)) + self.sublayer.stored(workload) + workload.dropout_mask
+        stored -= self.sublayer.redone(workload).freed
         if self.after:  # its input; whole, unless the stream is cut by tokens
             share = workload.stream_share if workload.sharding == "sequence" else 1
             stored += share * (self.after.size * workload.column + self.after.stored(workload, self.after.size))
-        if self.sublayer.folds(workload.layout) and workload.sharding == "sequence":  # nothing is gathered
-            stored -= workload.config.model.hidden_size * workload.column * (1 - workload.stream_share)
         return stored
 
     def stored_by_module(self, workload: Workload) -> dict[str, float]:
@@ -63,26 +62,43 @@ class Branch(NamedTuple):
         (by_norm, normed), sublayer = self._stored_input(workload), self.sublayer
         stored = {NORM_MODULES[sublayer.place]: by_norm} if self.before else {}
         stored |= sublayer.stored_by_module(workload)
+        freed, *_, modules = sublayer.redone(workload)
+        for name in modules:
+            stored[name], freed = max(stored[name] - freed, 0), max(freed - stored[name], 0)
         if sublayer.input_module:
             stored[sublayer.input_module] += normed
         return stored
 
     def _stored_input(self, workload: Workload) -> tuple[float, float]:
         """Returns the bytes that the norm stores, and those that the sublayer stores of its input."""
-        kept = self.sublayer.keeps_input
-        if self.before:
-            return _normed_input(self.before, workload, workload.operand_column, kept)
-        return 0, workload.config.model.hidden_size * workload.column * (1 if kept else workload.input_share)
+        sublayer, hidden = self.sublayer, workload.config.model.hidden_size
+        kept = sublayer.keeps_input(workload)
+        if sublayer.folds(workload.layout) and workload.sharding == "sequence":  # nothing is gathered
+            own = hidden * workload.column * workload.stream_share
+            if self.before is None:
+                return 0, own
+            if workload.redoes_norms:
+                return workload.stream, 0
+            return workload.stream + workload.stream_share * self.before.stored(workload, hidden), own
+        if self.before is None:
+            return 0, hidden * workload.column * (1 if kept else workload.input_share)
+        column = workload.column if sublayer.reruns(workload.config) else workload.operand_column
+        return _normed_input(self.before, workload, column, kept)
+
+    def working(self, workload: Workload) -> float:
+        return self.sublayer.working(workload) + self.sublayer.redone(workload).freed
 
     def sent(self, workload: Workload, backward: bool) -> Counter[str]:
-        input_again = backward and workload.gathers_again and not self.sublayer.keeps_input
+        gathers = workload.sharding == "hidden" or not self.sublayer.folds(workload.layout)
+        input_again = backward and gathers and workload.gathers_again and not self.sublayer.keeps_input(workload)
         whole_rows = self.after is not None and workload.sharding == "hidden"
         stream = (
             {"sequence": 0, "none": 1, "hidden": 2}[workload.sharding] if self.sublayer.folds(workload.layout) else 2
         )
-        return self.sublayer.sent(workload) + Counter(
-            TP=(stream + input_again + whole_rows) * workload.config.model.hidden_size
-        )
+        own = self.sublayer.sent(workload)
+        if backward and (again := self.sublayer.redone(workload).sent):
+            own = Counter({axis: round(numbers * (1 + again)) for axis, numbers in own.items()})
+        return own + Counter(TP=(stream + input_again + whole_rows) * workload.config.model.hidden_size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +126,11 @@ class LayerSpec:
         return sum(branch.stored(workload) for branch in self.branches)
 
     def working(self, workload: Workload) -> float:
-        return max(branch.sublayer.working(workload) for branch in self.branches)
+        return max(branch.working(workload) for branch in self.branches)
+
+    def remembered(self, workload: Workload) -> float:
+        """Returns the bytes that it keeps under full recompute, besides its group's input."""
+        return sum(branch.sublayer.remembered(workload) for branch in self.branches)
 
     def sent(self, workload: Workload, backward: bool) -> Counter[str]:
         return sum((branch.sent(workload, backward) for branch in self.branches), Counter())
@@ -285,6 +305,7 @@ def describe_adapted(model: ModelConfig, moe: MoEConfig, lora: LoraConfig, *, on
 
 
 def spec_of(config: Config) -> ModelSpec:
+    check_modules(config.parallel.recompute_modules)
     return describe_adapted(config.model, config.moe, config.lora, one_qkv_matmul=not config.compute.no_fused_qkv)
 
 

@@ -63,6 +63,10 @@ class RecurrentSpec(Sublayer):
         """Returns the matmuls of the input: what the convolution reads, anything else for the heads, and the gate."""
         raise NotImplementedError
 
+    def reruns_gate(self, config: Config) -> bool:
+        """Says whether backward makes the last matmul's input again from the heads' outputs and the gate."""
+        return False
+
     def filtered(self) -> Channels:
         """Returns the convolution's channels."""
         return self.projected()[0]

@@ -7,16 +7,26 @@ weights take no part in equality, so the planner works out equal layers once.
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, NamedTuple
+from functools import cache
+from importlib import import_module
+from typing import Any, ClassVar, Literal, NamedTuple, get_type_hints
 
+from megatron.config import Config
+from megatron.config.flag import quoted
 from megatron.config.layout import Layout
 from megatron.config.model import ModelConfig
+from megatron.config.model.hybrid import KINDS
 from megatron.config.moe import MoEConfig
+from megatron.config.parallel import NORMS
+from megatron.errors import UserError
 from megatron.spec.weights import Cut, Layer, Stack, Weight
 from megatron.spec.work import Work
 from megatron.spec.workload import Workload
 
+# Megatron's --recompute-modules for parts of layers that no model here has.
+ABSENT = ("gdp_in_proj", "gdp_qkv", "mhc", "residual_stream", "shortcut_pre_mlp_layernorm")
 NORM_MODULES = {"attention": "attn_norm", "mlp": "mlp_norm"}  # Megatron's names for the norm in front of each place
 
 
@@ -105,12 +115,23 @@ class Site(NamedTuple):
         return replace(usual, **traits)
 
 
+class Redone(NamedTuple):
+    """What a sublayer's rerun under --recompute-modules saves and costs."""
+
+    freed: float = 0  # bytes of `stored` that exist only during the sublayer's backward
+    matmuls: float = 0  # the shares of its forward pass that run again: of the matmuls,
+    attention: float = 0  # of mixing tokens,
+    between: float = 0  # of the other kernels,
+    sent: float = 0  # and of `sent`
+    modules: tuple[str, ...] = ()  # the entries of `stored_by_module` that lose the freed bytes, in order
+
+
 @dataclass(frozen=True)
 class Sublayer(Part):
     module: ClassVar[str]  # the class that computes it, as "package.file:Class"
     # Its name in `Block`, and the stem of its norms' names. Whatever mixes tokens takes attention's place.
     place: ClassVar[Literal["attention", "mlp"]] = "attention"
-    keeps_input: ClassVar[bool] = False  # it stores its whole normed input, and so never gathers that again
+    recomputable: ClassVar[tuple[str, ...]] = ()  # the names in --recompute-modules that this kind answers to
     routes: ClassVar[bool] = False  # it sends tokens to experts
     input_module: ClassVar[str] = ""  # Megatron's name for the matmul that stores its input, if there is one
 
@@ -128,8 +149,23 @@ class Sublayer(Part):
         return 6 * sum(math.prod(w.shape) for stack in self.parameters() for w in stack if w.role == "matrix")
 
     def stored(self, workload: Workload) -> float:
-        """Returns the bytes that it keeps for backward, besides its input."""
+        """Returns the bytes that it keeps for backward, besides its input, before `redone` has freed any."""
         raise NotImplementedError
+
+    def keeps_input(self, workload: Workload) -> bool:
+        """Says whether it stores its whole normed input, and so never gathers that again."""
+        return False
+
+    def reruns(self, config: Config) -> bool:
+        """Says whether backward runs it again from its input."""
+        return False
+
+    def redone(self, workload: Workload) -> Redone:
+        return Redone()
+
+    def remembered(self, workload: Workload) -> float:
+        """Returns the bytes that it keeps under full recompute, so that the rerun can skip mixing tokens."""
+        return 0
 
     def stored_by_module(self, workload: Workload) -> dict[str, float]:
         """Returns the parts of `stored` that --offload-modules can name, in order. Its module sets `Context.module`."""
@@ -154,3 +190,31 @@ class Sublayer(Part):
     def tokens(self, workload: Workload) -> float:
         """Returns the number of tokens that a rank takes."""
         return workload.tokens / workload.layout.tp if self.folds(workload.layout) else workload.tokens
+
+
+def modules_of(sublayers: Iterable[Sublayer | type[Sublayer]]) -> list[str]:
+    """Returns the names that these sublayers, or kinds of them, answer to."""
+    return list(dict.fromkeys([NORMS, *(name for each in sublayers for name in each.recomputable)]))
+
+
+@cache
+def check_modules(names: tuple[str, ...]) -> None:
+    """Raises unless some kind of sublayer answers to each name in --recompute-modules."""
+    if not names:
+        return
+    kinds = (import_module(f"megatron.spec.{kind}").describe for kind in KINDS.values())
+    known = modules_of(get_type_hints(describe)["return"] for describe in kinds)
+    if unknown := [name for name in names if name.lower() not in (*known, *ABSENT)]:
+        raise UserError(
+            f"--recompute-modules has no {', '.join(map(quoted, unknown))}. Choose from {' '.join(sorted(known))}, "
+            "with spaces between them."
+        )
+
+
+def absent_modules(config: Config, sublayers: Iterable[Sublayer]) -> list[str]:
+    """Returns a start-up line for the names that this model has no part for."""
+    flags, present = config.parallel, modules_of(sublayers)
+    absent = [name for name in flags.recompute_modules if name.lower() not in present]
+    if not absent or flags.recompute_granularity != "selective":
+        return []
+    return [f"Ignored in --recompute-modules: {' '.join(absent)}. This model has {' '.join(present)}."]

@@ -81,8 +81,9 @@ class Workload:
         return self.config.parallel.input_split_dim == "seq" or self.config.run.micro_batch_size == 1
 
     @property
-    def selective(self) -> bool:
-        return self.config.parallel.recompute_granularity == "selective"
+    def redoes_norms(self) -> bool:
+        """Says whether backward runs the norms in front of the sublayers again, and stores none of their results."""
+        return self.sharding == "hidden" or self.config.parallel.recomputes_norms
 
     @property
     def fused(self) -> bool:

@@ -16,6 +16,8 @@ from megatron.planner.rank import RankPlan
 from megatron.planner.report import GIB, describe, section
 from megatron.planner.search import Candidate, as_run
 from megatron.spec.graphs import obstacle
+from megatron.spec.model import spec_of
+from megatron.spec.sublayers import absent_modules
 
 USUAL_VOCABULARY = {"GPT2BPETokenizer": 50257, "HuggingFaceTokenizer": 128256, "TikTokenizer": 131072}  # else 32000
 
@@ -39,7 +41,12 @@ def dry_run(config: Config, recipe: Any = None) -> None:
             spec = described_alone(config, recipe)
         except Exception as error:  # a user's code may need values, which the meta device does not have
             assumed.append(f"your block has the stock parameters, since it cannot be built here ({summary(error)})")
-    lines = [*notices(config), *of_checkpoint, *(f"Assumed: {each}." for each in assumed + of_cluster)]
+    lines = [
+        *notices(config),
+        *absent_modules(config, spec_of(config).sublayers),
+        *of_checkpoint,
+        *(f"Assumed: {each}." for each in assumed + of_cluster),
+    ]
     if config.compute.cuda_graphs != "off" and (reason := obstacle(config)):
         lines.append(f"CUDA graphs: off, since {reason}.")
     if lines:

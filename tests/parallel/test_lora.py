@@ -125,6 +125,7 @@ def assert_like_merged(case, outcomes, tolerance=TOLERANCE):
         ),
         (2, f"{TP} 2 {FAMILIES['DeepSeek-V3']} --activation-sharding hidden --pair-micro-batches on"),
         (2, f"{EP} 2 {MOE} --zero-stage 3 --recompute-granularity selective"),
+        (2, f"{EP} 2 {FAMILIES['DeepSeek-V3']} {MOE} --moe-layer-recompute --recompute-modules mla_up_proj"),
         (2, f"{PP} 2 --pipeline-schedule zero-bubble --lora-targets q,v_proj down"),
         (2, f"{TP} 2 {LLAMA} {HYBRID}"),
         slow(2, f"{CP} 2 {LLAMA} --zero-stage 1 --no-fused-qkv"),

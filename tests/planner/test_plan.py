@@ -49,6 +49,7 @@ PP, EP = "--pipeline-model-parallel-size 2", "--expert-model-parallel-size 2"
 FOLDED = f"{TP} {EP} --expert-tensor-parallel-size 1 --moe-router-force-load-balancing"
 CHUNKS, PAIRED = "--num-virtual-stages-per-pipeline-rank 2", "--pair-micro-batches on"
 ZERO_BUBBLE = "--pipeline-schedule zero-bubble"
+MODULES = "--recompute-granularity selective --recompute-modules"
 LAYOUTS = {
     "tp": (2, f"{GPT} {TP}"),
     "sequence-parallel, zero 1, bf16": (4, f"{LLAMA} {TP} --sequence-parallel --zero-stage 1 --bf16"),
@@ -66,6 +67,9 @@ LAYOUTS = {
     "2d": (4, f"{LLAMA} --spmd-2d-sharding 2"),
     "zero 3, full recompute": (2, f"{GPT} --zero-stage 3 --recompute-granularity full"),
     "pipeline, selective": (2, f"{GPT} {PP} --recompute-activations --global-batch-size 8"),
+    "kept attention": (2, f"{LLAMA} {CP} --num-layers 8 --recompute-granularity full --keep-attention-output"),
+    "recomputed MLP": (2, f"{LLAMA} {TP} --sequence-parallel {MODULES} mlp layernorm"),
+    "recomputed experts": (2, f"{MOE} {EP} {LATENT} --num-query-groups 4 {MODULES} moe mla_up_proj layernorm"),
     "a stage with no layer": (2, f"{LLAMA} {PP} --pipeline-model-parallel-layout Etttt|L --global-batch-size 8"),
     "uneven chunks": (
         4,

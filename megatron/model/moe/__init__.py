@@ -5,19 +5,22 @@ Else the layer is folded: a TP rank routes its own tokens, sends each to every r
 sums what comes back. Under sequence parallelism it then has no collective over TP.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from domino import Step
 from domino.linear import Operand
+from domino.recompute import remade
 from domino.scheduler import together
 from domino.slices import cut, share
 from megatron.fused.expert_reference import count
 from megatron.model.builder import ModelBuilder
 from megatron.model.context import Context
 from megatron.model.mlp import MLP
-from megatron.model.moe.experts import Experts
+from megatron.model.moe.experts import Experts, Sums
 from megatron.model.moe.router import Router
 from megatron.model.sublayer import SublayerModule
 from megatron.parallel.experts import CountedDispatch, Sizes, TokenDispatch
@@ -30,6 +33,8 @@ class MoE(SublayerModule):
     def __init__(self, builder: ModelBuilder, spec: MoeSpec, closing_chunks: int = 1) -> None:
         super().__init__(builder, spec, closing_chunks)
         self._layer = spec.layer.depth
+        self._reruns, self._reruns_shared = spec.reruns(builder.config), spec.reruns_shared(builder.config)
+        self._reruns_router = spec.reruns_router(builder.config, builder.mesh.layout)
         mesh, gate = builder.mesh, AffineSpec(spec.shared_gate())
         self.router, self.experts = Router(builder, spec), Experts(builder, spec.experts)
         self.shared = MLP(builder, spec.shared) if spec.shared else None
@@ -41,32 +46,51 @@ class MoE(SublayerModule):
     def forward(self, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         if not isinstance(x, Operand):
             x = yield from context.operand(x, every_token=not self.folded)
-        tokens, places, residual, mesh = x.value(), context.places, context.residual, self._builder.mesh
-        if self.folded:
-            tokens, places = residual.own_tokens(tokens), residual.own_tokens(places)
-        choices, weights, counts = yield from self.router(tokens, places, context)
-        seed = x.seed
+        rerun = context.rerun(self._reruns)
+        step = rerun.record(partial(self._to_last_matmul, context), x)
+        del x
+        return (yield from rerun.ahead((yield from step)))
+
+    def _to_last_matmul(self, context: Context, x: Operand) -> Step[Step[Tensor]]:
+        """Does all that backward needs results of, and returns the step that does the rest."""
+        mesh, seed = self._builder.mesh, x.seed
+        tokens, gate, choices, weights, counts = yield from context.rerun(self._reruns_router).record(
+            partial(self._route, context), x
+        )
         if mesh.ep.size == 1:
-            out = (yield from self.experts(tokens, choices, weights, counts, choices.numel(), context, seed))(None)
-            shared = yield from self._shared(tokens, seed)
+            sums = yield from self.experts(tokens.tensor, choices, weights, counts, choices.numel(), context, seed)
+            context.module = ""
+            return self._collect(sums, None, (yield from self._shared(tokens, gate, context)), context)
+        dispatch, sent = self._dispatch(choices, counts, context)
+        notes = torch.cat([weights, (choices + 1).to(weights.dtype)], 1)  # a row of padding, all zeros, chooses none
+        going = [dispatch.there(notes, mesh.ep_counts), dispatch.there(tokens.tensor, mesh.ep)]
+        notes, arrived, shared = yield from together([*going, self._shared(tokens, gate, context)])
+        weights, chosen = notes.chunk(2, 1)
+        choices = chosen.long() - 1
+        counts = self._arrived(dispatch, choices, sent, context)
+        work = self.experts(arrived, choices, weights, counts, dispatch.sizes.choices, context, seed)
+        del arrived
+        return self._collect((yield from work), dispatch, shared, context)
+
+    def _route(self, context: Context, x: Operand) -> Step[tuple[Operand, Tensor | None, Tensor, Tensor, Tensor]]:
+        """Returns the tokens that this rank routes, the shared expert's gate, and the router's results."""
+        tokens, places = x.value(), context.places
+        if self.folded:
+            tokens, places = context.residual.own_tokens(tokens), context.residual.own_tokens(places)
+        gate = None if self.shared_gate is None else F.linear(tokens, self.shared_gate.weight).sigmoid()
+        return remade(Operand(tokens, seed=x.seed)), gate, *(yield from self.router(tokens, places, context))
+
+    def _collect(self, sums: Sums, dispatch: TokenDispatch | None, shared: Tensor, context: Context) -> Step[Tensor]:
+        """Computes the experts' last matmul, and takes its result back to the tokens and to the stream's layout."""
+        builder, residual, chunks = self._builder, context.residual, self.chunks(context, usual=1)
+        if dispatch is None:
+            out = sums(None)
+            del sums
         else:
-            dispatch, sent = self._dispatch(choices, counts, context)
-            notes = torch.cat(
-                [weights, (choices + 1).to(weights.dtype)], 1
-            )  # a row of padding, all zeros, chooses none
-            going = [dispatch.there(notes, mesh.ep_counts), dispatch.there(tokens, mesh.ep), self._shared(tokens, seed)]
-            notes, out, shared = yield from together(going)
-            weights, chosen = notes.chunk(2, 1)
-            choices = chosen.long() - 1
-            counts = self._arrived(dispatch, choices, sent, context)
-            work = self.experts(out, choices, weights, counts, dispatch.sizes.choices, context, seed)
-            del out
-            sums, chunks = (yield from work), self.chunks(context, usual=1)
-            step = (
-                dispatch.back(sums(None))
-                if chunks == 1
-                else in_chunks(sums, dispatch.back, tokens.shape[1], chunks, mesh)
-            )
+            if chunks == 1:
+                step = dispatch.back(sums(None))
+            else:
+                step = in_chunks(sums, dispatch.back, builder.model.hidden_size, chunks, builder.mesh)
             del sums
             out = yield from step
         step = (residual.from_own_tokens if self.folded else residual.collect)(out + shared if self.shared else out)
@@ -117,11 +141,15 @@ class MoE(SublayerModule):
         """Returns the most tokens of this slice that any rank routes."""
         return len(share(max(context.token_counts), self._builder.mesh.tp.size if self.folded else 1, 0))
 
-    def _shared(self, tokens: Tensor, seed: Tensor | None) -> Step[Tensor]:
+    def _shared(self, tokens: Operand, gate: Tensor | None, context: Context) -> Step[Tensor]:
         """A step that never yields, so that it can run under the tokens' all-to-all. Without one, an empty result."""
         yield from ()
-        if self.shared is None:
-            return tokens.new_empty(0)
-        matmuls = self._builder.kernels.matmuls
-        out = self.shared.down.matmul(self.shared.widen(Operand(tokens, seed=seed), matmuls), matmuls)
-        return out if self.shared_gate is None else out * F.linear(tokens, self.shared_gate.weight).sigmoid()
+        shared, matmuls = self.shared, self._builder.kernels.matmuls
+        if shared is None:
+            return tokens.tensor.new_empty(0)
+
+        def gated(tokens: Operand, gate: Tensor | None) -> Tensor:
+            out = shared.down.matmul(shared.widen(tokens, matmuls), matmuls)
+            return out if gate is None else out * gate
+
+        return context.rerun(self._reruns_shared).call(gated, tokens, gate)

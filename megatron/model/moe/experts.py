@@ -12,6 +12,7 @@ from torch import Tensor
 from domino import Step
 from domino.fp8 import Fp8Matmuls
 from domino.linear import Operand, linears
+from domino.recompute import remade
 from domino.slices import share
 from megatron.fused.expert_reference import Order, moved
 from megatron.fused.grouped_linear import Grouped, GroupedFp8
@@ -56,7 +57,7 @@ class Experts(MLP):
         context.module = "expert_fc1"
         (x,) = linears(Operand(x, seed=seed), [self.up.affine], builder.mesh.link, matmuls)
         context.module = "moe_act"
-        hidden = self._activated(x, factors)._replace(seed=seed)
+        hidden = remade(self._activated(x, factors)._replace(seed=seed))
         del x
         if builder.overlap.pauses_between_matmuls:
             yield
@@ -78,7 +79,7 @@ class Experts(MLP):
 
     def _activated(self, x: Tensor, factors: Tensor) -> Operand:
         weighted = partial(self._builder.kernels.weighted, self._activation)
-        if not self._builder.selective:
+        if not self._redoes_activation:
             return Operand(weighted(x, factors))
         leaf = factors.detach().requires_grad_()  # the matmul's backward fills its gradient, as it runs this again
         return Operand(Attach.apply(x, factors, lambda: leaf.grad), lambda x: weighted(x, leaf))

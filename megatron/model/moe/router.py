@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from domino import Step
+from domino.recompute import recall, remember
 from domino.scheduler import Meeting
 from megatron.batch import Batch
 from megatron.fused.expert_reference import Rule, count
@@ -53,16 +54,21 @@ class Router(ShardedModule):
         # What is dropped depends on the rest of the micro-batch, and a whole file's loss must not.
         dropless = self._builder.config.run.full_validation and not shared.training
         if moe.moe_expert_capacity_factor is not None and not dropless:
-            if context.slice.index == 0:
-                decide = partial(self._within_capacity, shared.batch)
-                shared.meetings[self.layer] = Meeting(context.slice.count, decide)
-            kept = yield from shared.meetings[self.layer].join((places, choices, weights.detach()))
-            shared.meetings.pop(self.layer, None)
+            (kept,) = recall() or remember((yield from self._kept((places, choices, weights.detach()), context)))
             choices = choices.masked_fill(~kept, self.experts)
             counts = count(choices, self.experts)
         if balance:
             balance.count_load(self.layer, choices, places)
         return choices, weights.to(self._builder.wide_dtype), counts
+
+    def _kept(self, routing: Routing, context: Context) -> Step[Tensor]:
+        """Returns which of the slice's choices are within their experts' capacity, once all slices have been routed."""
+        shared = context.shared
+        if context.slice.index == 0:
+            shared.meetings[self.layer] = Meeting(context.slice.count, partial(self._within_capacity, shared.batch))
+        kept = yield from shared.meetings[self.layer].join(routing)
+        shared.meetings.pop(self.layer, None)
+        return kept
 
     def _within_capacity(self, batch: Batch, routings: list[Routing]) -> list[Tensor]:
         """Each expert keeps the whole micro-batch's largest weights; of equal ones, the earlier tokens'.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from domino import Step
 from domino.linear import Operand, linears
+from domino.recompute import remade
 from domino.slices import cut, share
 from megatron.config.layout import kv_heads_of
 from megatron.model.attention import uneven_reads
@@ -47,11 +48,19 @@ class Recurrent(SublayerModule):
             columns = [self._columns(every, heads) for heads in by_cp_rank]
             self._exchange = ChannelExchange(mesh.cp, columns, [len(heads) * spec.width for heads in by_cp_rank])
             self._own_filters = self._columns(spec.filtered(), self._heads)
+        self._reruns, self._reruns_gate = spec.reruns(builder.config), spec.reruns_gate(builder.config)
         self._pauses = builder.overlap.pauses_between_matmuls
 
     def forward(self, x: Operand | Tensor, context: Context) -> Step[Tensor]:
         if not isinstance(x, Operand):
             x = yield from context.operand(x)
+        rerun = context.rerun(self._reruns, carrier=self._name)
+        step = rerun.record(partial(self._to_last_matmul, context), x)
+        del x
+        mixed, matmuls = (yield from step), self._builder.kernels.matmuls
+        return (yield from rerun.ahead(self.out(mixed, matmuls, context.residual, self.chunks(context))))
+
+    def _to_last_matmul(self, context: Context, x: Operand) -> Step[Operand]:
         builder = self._builder
         *inputs, gate = linears(
             x, [each.affine for each in self._projections], builder.mesh.link, builder.kernels.matmuls
@@ -67,10 +76,11 @@ class Recurrent(SublayerModule):
             inputs = [each.contiguous() for each in (yield from arriving).split_with_sizes(self._widths, 1)]
             out = yield from self._exchange.to_tokens(self._carried_on(inputs, context), context.token_counts)
         del inputs
-        out = yield from self.gate(out, gate)
-        del gate
-        mixed = Operand(out, seed=context.adapter_seed)
-        return (yield from self.out(mixed, builder.kernels.matmuls, context.residual, self.chunks(context)))
+
+        def gated(out: Tensor, gate: Tensor) -> Step[Operand]:
+            return remade(Operand((yield from self.gate(out, gate)), seed=context.adapter_seed))
+
+        return (yield from context.rerun(self._reruns_gate).record(gated, out, gate))
 
     def mix(self, inputs: Sequence[Tensor], earlier: Any, since: Tensor | None) -> tuple[Tensor, Any]:
         """Takes this rank's heads' inputs, each [rows, length, channels], and what the slice before has left, or None.
