@@ -8,9 +8,12 @@ A collective's backward is its transpose: all-reduce for all-reduce, reduce-scat
 all-to-all. So the gradient of an activation that every rank holds is a *partial sum* on each rank. Two things follow:
 a loss that every rank computes is seeded with 1 / ranks, and the gradients of parameters that every rank holds are
 summed over the group before they are used.
+
+`unread` says that a result's values do not matter, as at the end of a rerun. Only backward then sends anything.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -18,7 +21,7 @@ from torch import Tensor
 
 from domino.group import Group
 from domino.link import HALF, WHOLE, Booking, Link
-from domino.pending import Pending, TwoSteps
+from domino.pending import Pending, Unsent
 from domino.private import entry
 from domino.scheduler import Step
 
@@ -35,7 +38,7 @@ class Timing(NamedTuple):
 _USUAL = Timing()
 
 
-def all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Step[Tensor]:
+def all_reduce(x: Tensor, group: Group, *, overwrite: bool = False, unread: bool = False) -> Step[Tensor]:
     """The sum of `x` over the group. `overwrite` saves a copy when nothing else needs `x`, backward included."""
 
     def of_a_copy(tensor: Tensor) -> Pending:
@@ -43,8 +46,12 @@ def all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Step[Tens
             return coded.all_reduce(tensor, tensor.new_empty(tensor.shape))
         return group.all_reduce(tensor.clone(memory_format=torch.contiguous_format))
 
+    there: _Launcher = group.all_reduce if overwrite else of_a_copy
+    if unread:
+        coded = group.coded(x)
+        there = partial(Unsent, link=group.link, two_steps=coded is not None and coded.sums_in_two_steps)
     # The gradient that arrives usually flows down the residual too, so it is not reduced in place.
-    return overlapped(x, group, group.all_reduce if overwrite else of_a_copy, of_a_copy, group.all_reduce)
+    return overlapped(x, group, there, of_a_copy, group.all_reduce)
 
 
 def donate_gradient(result: Tensor) -> bool:
@@ -70,15 +77,18 @@ def all_gather(x: Tensor, group: Group, sizes: Sequence[int] | None = None, dim:
     )
 
 
-def reduce_scatter(x: Tensor, group: Group, sizes: Sequence[int] | None = None, dim: int = 0) -> Step[Tensor]:
-    """This rank's part, along `dim`, of the sum of `x` over the group."""
-    return overlapped(
-        x,
-        group,
-        lambda t: group.reduce_scatter(t, sizes, dim),
-        lambda g: group.all_gather(g, sizes, dim),
-        timing=Timing(HALF, "forward"),
-    )
+def reduce_scatter(
+    x: Tensor, group: Group, sizes: Sequence[int] | None = None, dim: int = 0, *, unread: bool = False
+) -> Step[Tensor]:
+    """Returns this rank's part, along `dim`, of the sum of `x` over the group."""
+
+    def there(tensor: Tensor) -> Pending:
+        if not unread:
+            return group.reduce_scatter(tensor, sizes, dim)
+        own = sizes[group.rank] if sizes else tensor.shape[dim] // group.size
+        return Unsent(tensor.narrow(dim, 0, own).contiguous(), group.link)
+
+    return overlapped(x, group, there, lambda g: group.all_gather(g, sizes, dim), timing=Timing(HALF, "forward"))
 
 
 def all_to_all(x: Tensor, group: Group, send: Sequence[int], receive: Sequence[int]) -> Step[Tensor]:
@@ -101,11 +111,13 @@ class _Flight:
         self.timing, self.booking = timing, Booking()
 
     def launch(self, pending: Pending) -> None:
-        two_steps = isinstance(pending, TwoSteps)
-        if two_steps:
+        self.pending = pending
+        if isinstance(pending, Unsent):
+            return
+        if pending.two_steps:
             self.timing = Timing(HALF)
         scatters = self.timing.scatters_in == ("backward" if self.link.backward else "forward")
-        self.pending, self.booking = pending, self.link.book(self.timing.duration, two_steps or scatters)
+        self.booking = self.link.book(self.timing.duration, pending.two_steps or scatters)
 
     def resume(self) -> None:
         """Backward has come to wait for it. The forward pass of a pair may compute first."""
@@ -121,7 +133,8 @@ class _Flight:
     def land(self) -> Tensor:
         assert self.pending is not None
         pending, self.pending = self.pending, None
-        self.link.deferred.run_due()
+        if not isinstance(pending, Unsent):
+            self.link.deferred.run_due()
         return pending.wait()
 
 
@@ -142,7 +155,7 @@ def overlapped(
     token = _start(x, flight)
     del x
     yield
-    if isinstance(flight.pending, TwoSteps):
+    if flight.pending is not None and flight.pending.two_steps:
         token = _relay(token, flight)
         yield
     return _finish(token, flight)

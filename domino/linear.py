@@ -38,6 +38,10 @@ class Matmuls:
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
+    def outputs(self, weight: Tensor) -> int:
+        """Returns the width of `forward`'s result."""
+        return len(weight)
+
     def input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
         return torch.mm(grad, weight)
 
@@ -148,16 +152,17 @@ class Operand(NamedTuple):
 
 
 def linears(
-    x: Operand, layers: Sequence[Affine], link: Link | None = None, matmuls: Matmuls = PLAIN
+    x: Operand, layers: Sequence[Affine], link: Link | None = None, matmuls: Matmuls = PLAIN, *, unread: bool = False
 ) -> tuple[Tensor, ...]:
     """Several linear layers on one input, which is stored, or made again, once for all.
 
     Their gradients bypass autograd: they are added to each parameter's `.grad`, at a later wait if `link` defers.
+    `unread` says that the results' values do not matter, as at the end of a rerun. Forward then skips its matmuls.
     """
     anchor = None
     if not x.tensor.requires_grad:  # a trained parameter makes sure that there is a backward at all
         anchor = next((each for each in _parameters(layers) if each.requires_grad), None)
-    return _linears(x.tensor, anchor, (x, layers, link, matmuls, torch.is_grad_enabled()))
+    return _linears(x.tensor, anchor, (x, layers, link, matmuls, torch.is_grad_enabled(), unread))
 
 
 def _parameters(layers: Sequence[Affine]) -> Iterator[Tensor]:
@@ -175,16 +180,19 @@ def _adapters(layers: Sequence[Affine], tensors: Sequence[Tensor]) -> list[tuple
 class _Linears(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, anchor: Tensor | None, plan: tuple[Any, ...]) -> tuple[Tensor, ...]:
-        (_, before, shard, gather, seed, ctx.remake), layers, link, matmuls, recorded = plan
+        (_, before, shard, gather, seed, ctx.remake), layers, link, matmuls, recorded, unread = plan
         adapted = any(layer.adapters for layer in layers)
         trains = adapted or any(layer.weight.requires_grad for layer in layers)
         ctx.plan = before, gather, seed, layers, link, matmuls, link.place if link else None, trains
-        if link is not None:
+        if link is not None and not unread:
             link.clock += 1
         x = tensor if before is None else before(tensor)
         stores = recorded and trains and not adapted and before is None and shard is None and not ctx.remake
         ready, ctx.stored = matmuls.prepare_input(x, stores)
-        outputs = tuple([matmuls.forward(ready, *layer.used()) for layer in layers])
+        if unread:
+            outputs = tuple([x.new_zeros(len(x), matmuls.outputs(layer.used()[0])) for layer in layers])
+        else:
+            outputs = tuple([matmuls.forward(ready, *layer.used()) for layer in layers])
         narrows = [adapter.forward(out, x, seed, rows, matmuls) for adapter, rows, out in _adapters(layers, outputs)]
         if ctx.stored is not None:  # its large part is saved as any other activation, so that hooks see it
             ctx.save_for_backward(ctx.stored.by_column)

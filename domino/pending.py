@@ -15,6 +15,7 @@ class Pending:
     """An operation in flight. It keeps its buffers alive until `wait`, which may be called more than once."""
 
     __slots__ = ("_finish", "_launch", "_link", "_result", "_work")
+    two_steps = False
 
     def __init__(self, result: Tensor, link: Link, launch: Launch | None = None, work: Any = None) -> None:
         self._result, self._link, self._launch, self._work = result, link, launch, work
@@ -52,10 +53,19 @@ class Pending:
         return self._result
 
 
+class Unsent(Pending):
+    """Stands in for an operation whose result nobody reads, with as many steps as that has."""
+
+    def __init__(self, result: Tensor, link: Link, two_steps: bool = False) -> None:
+        super().__init__(result, link)
+        self.two_steps = two_steps
+
+
 class TwoSteps(Pending):
     """The second is launched with the result of the first. A caller that wants it to overlap too calls `advance`."""
 
     __slots__ = ("_second", "_step")
+    two_steps = True
 
     def __init__(self, first: Pending, second: Callable[[Tensor], Pending]) -> None:
         self._step = first

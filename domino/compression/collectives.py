@@ -30,10 +30,14 @@ class Coded:
     def __init__(self, exact: Group, codec: Codec) -> None:
         self._group, self._codec, self._ranks = exact, codec, exact.size
 
+    @property
+    def sums_in_two_steps(self) -> bool:
+        return self._ranks > 2
+
     def all_reduce(self, x: Tensor, out: Tensor) -> Pending:
-        group, codec, ranks = self._group, self._codec, self._ranks
+        group, codec = self._group, self._codec
         rows, width = _rows_to_sum(x)
-        if ranks == 2:
+        if not self.sums_in_two_steps:
             both = group.all_gather(codec.encode(x, rows, width).unsqueeze(0))
             return both.then(lambda terms: codec.decode(terms, width, out))
 

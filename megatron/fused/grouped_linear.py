@@ -21,6 +21,9 @@ class Grouped(Matmuls):
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._multiply(x, self._stack(weight), bias)
 
+    def outputs(self, weight: Tensor) -> int:
+        return self._stack(weight).shape[1]
+
     def input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
         return self._multiply(grad.contiguous(), self._stack(weight).mT, None)
 

@@ -28,6 +28,7 @@ class Block(nn.Module):
         spec = builder.spec.layers[layer]
         self._name, self._stock, self._skip_from_norm = spec.layer.name, builder.stock_blocks, spec.skip_from_norm
         self._scale, self._places = spec.branch_scale, [branch.sublayer.place for branch in spec.branches]
+        self._unread_place = spec.unread and spec.unread.sublayer.place
         self.attention_norm = self.attention = self.attention_post_norm = None
         self.mlp_norm = self.mlp = self.mlp_post_norm = None
 
@@ -45,14 +46,19 @@ class Block(nn.Module):
         if on_build := ON_BUILD.get():
             on_build(self, self._name)
 
-    def forward(self, x: Any, context: Context) -> Step[Any]:
-        """Tensors go in and out of a user's block. Stock blocks pass a `ResidualStream`, with its last sum open."""
+    def forward(self, x: Any, context: Context, *, unread: bool = False) -> Step[Any]:
+        """Tensors go in and out of a user's block. Stock blocks pass a `ResidualStream`, with its last sum open.
+
+        `unread` says that the result's values do not matter, as at the end of a rerun.
+        """
         x = context.stream(x)
         for place in self._places:
-            x += yield from self._branch(place, x, context)
+            x += yield from self._branch(place, x, context, unread and place == self._unread_place)
         return x if self._stock else x.value()
 
-    def _branch(self, place: str, stream: ResidualStream, context: Context) -> Step[tuple[Tensor, Dropout | None]]:
+    def _branch(
+        self, place: str, stream: ResidualStream, context: Context, unread: bool
+    ) -> Step[tuple[Tensor, Dropout | None]]:
         """Returns scale * after(sublayer(before(x))), and the dropout that the sum applies to it."""
         before, sublayer, after = (getattr(self, place + end) for end in ("_norm", "", "_post_norm"))
         if not (self._stock or before is None or context.residual.norms_first):  # backward runs it again
@@ -65,9 +71,11 @@ class Block(nn.Module):
         if self._skip_from_norm:
             normed = Operand(normed.value())
             stream.replace(context.residual.own(normed.tensor))
+        context.residual.unread = unread
         step = sublayer(normed._replace(seed=context.adapter_seed), context)
         del normed  # a gathered input must not outlive its matmul
         branch = yield from step
+        context.residual.unread = False
         if after is not None:
             branch = yield from context.residual.apply(after, branch)
         if self._scale != 1:

@@ -169,7 +169,7 @@ class GPT(nn.Module):
         stagger, offload = builder.overlap.staggered, contexts[0].shared.offload
         layers = range(stage == 0, (stage == 0) + self._trunk[stage])  # as units
 
-        def through(units: range, start: Tensor, index: int) -> Step[Tensor]:
+        def through(units: range, start: Tensor, index: int, recomputed: bool = False) -> Step[Tensor]:
             # A leaf's hook would not wait for the unit's earliest nodes.
             x: Tensor | ResidualStream = start.view_as(start) if start.is_leaf and start.requires_grad else start
             del start
@@ -180,6 +180,8 @@ class GPT(nn.Module):
                 module, context = self.units[names[unit]], contexts[index]
                 if unit in layers and not builder.stock_blocks:
                     step = run_own(module, names[unit], value(x), context)
+                elif recomputed and torch.is_grad_enabled() and unit == units[-1]:
+                    step = module(x, context, unread=True)
                 else:
                     step = (module.logits if logits and isinstance(module, Head) else module)(x, context)
                 x = yield from offload.watching(step, unit, lambda: contexts[index].module) if offload else step
@@ -199,7 +201,7 @@ class GPT(nn.Module):
             return (yield from plain(range(len(names)), xs))
         xs = yield from plain(range(groups[0].start), xs)
         keep = (lambda x, number: offload.keep(x, groups[number].start)) if offload else None
-        segments = [partial(through, group) for group in groups]
+        segments = [partial(through, group, recomputed=True) for group in groups]
         attends_once = builder.config.parallel.keep_attention_output
         xs = yield from recompute(segments, xs, link, stagger, keep, keeps_results=attends_once)
         return (yield from plain(range(groups[-1].stop, len(names)), xs))

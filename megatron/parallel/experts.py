@@ -21,7 +21,7 @@ from torch import Tensor
 from domino import Group, Step
 from domino.collectives import Timing, overlapped
 from domino.link import Link
-from domino.pending import Pending
+from domino.pending import Pending, Unsent
 from megatron.parallel.mesh import Mesh
 
 Pack = Callable[[Tensor, int], Tensor]  # lists the tokens by rank, in so many rows
@@ -39,8 +39,8 @@ class TokenDispatch:
 
     sizes: Sizes
 
-    def __init__(self, mesh: Mesh, pack: Pack, unpack: Unpack, sizes: Sizes | None) -> None:
-        self._ep, self._pack, self._unpack = mesh.ep, pack, unpack
+    def __init__(self, mesh: Mesh, tokens: int, pack: Pack, unpack: Unpack, sizes: Sizes | None) -> None:
+        self._ep, self._tokens, self._pack, self._unpack = mesh.ep, tokens, pack, unpack
         if sizes is not None:
             self.sizes = sizes
 
@@ -51,8 +51,13 @@ class TokenDispatch:
             x, group, partial(self._start, group=group), partial(self._return, group=group), timing=timing
         )
 
-    def back(self, rows: Tensor) -> Step[Tensor]:
-        return overlapped(rows, self._ep, lambda x: self._return(x, self._ep), lambda x: self._send(x, self._ep))
+    def back(self, rows: Tensor, unread: bool = False) -> Step[Tensor]:
+        def there(rows: Tensor) -> Pending:
+            if unread:
+                return Unsent(rows.new_zeros(self._tokens, rows.shape[1]), self._ep.link)
+            return self._return(rows, self._ep)
+
+        return overlapped(rows, self._ep, there, lambda x: self._send(x, self._ep))
 
     def _start(self, x: Tensor, group: Group) -> Pending:
         return self._send(x, group)
@@ -68,9 +73,9 @@ class TokenDispatch:
 class CountedDispatch(TokenDispatch):
     """Sends no padding, since the host reads every rank's counts."""
 
-    def __init__(self, mesh: Mesh, pack: Pack, unpack: Unpack, counts: Tensor, own: range) -> None:
+    def __init__(self, mesh: Mesh, tokens: int, pack: Pack, unpack: Unpack, counts: Tensor, own: range) -> None:
         """`counts` has the tokens for each rank, and then the choices of each expert, of which this rank has `own`."""
-        super().__init__(mesh, pack, unpack, None)
+        super().__init__(mesh, tokens, pack, unpack, None)
         self._own = slice(mesh.ep.size + own.start, mesh.ep.size + own.stop)
         self._counting = mesh.ep_counts.all_gather(counts[None])
 

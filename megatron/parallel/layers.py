@@ -1,6 +1,7 @@
 """Column-, row- and vocabulary-parallel layers. They compute this rank's part; `Residual` does the communication."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,18 +43,15 @@ class RowLinear(Parameters):
         self._mesh, self.link = mesh, mesh.link
         self.affine = Affine(self.weight, None if columns and columns.start else self.bias)
 
-    def matmul(self, x: Operand, matmuls: Matmuls) -> Tensor:
-        return linears(x, [self.affine], self.link, matmuls)[0]
+    def matmul(self, x: Operand, matmuls: Matmuls, outputs: slice | None = None, unread: bool = False) -> Tensor:
+        return linears(x, [self.affine._replace(rows=outputs)], self.link, matmuls, unread=unread)[0]
 
     def forward(self, x: Operand, matmuls: Matmuls, residual: Residual, chunks: int) -> Step[Tensor]:
         """The matmul, summed over the group. A chunk's collective starts while the next chunk is multiplied."""
+        matmul = partial(self.matmul, x, matmuls, unread=residual.unread)
         if chunks == 1:
-            return residual.collect(self.matmul(x, matmuls))
-
-        def chunk(outputs: slice) -> Tensor:
-            return linears(x, [self.affine._replace(rows=outputs)], self.link, matmuls)[0]
-
-        return in_chunks(chunk, residual.collect, len(self.weight), chunks, self._mesh)
+            return residual.collect(matmul())
+        return in_chunks(matmul, residual.collect, len(self.weight), chunks, self._mesh)
 
 
 def in_chunks(

@@ -30,6 +30,7 @@ class Residual:
     def __init__(self, tp: Group, flags: ParallelConfig, tokens: int, hidden: int) -> None:
         self._tp, self._keeps, sharding = tp, flags.keep_gathered_activations, flags.activation_sharding
         self.sharded = sharding != "none" and tp.size > 1
+        self.unread = False  # while a branch runs whose result's values do not matter
         self._dim = int(sharding == "hidden")
         # Otherwise a norm's result is not stored, and backward runs the norm again. A norm needs whole rows, so a
         # stream that is cut by columns is gathered first.
@@ -62,8 +63,8 @@ class Residual:
     def collect(self, partial_sum: Tensor) -> Step[Tensor]:
         """Sums the output of a row-parallel matmul over the group, into the stream's layout."""
         if self.sharded:
-            return domino.reduce_scatter(partial_sum, self._tp, self._sizes, self._dim)
-        return domino.all_reduce(partial_sum, self._tp, overwrite=True)
+            return domino.reduce_scatter(partial_sum, self._tp, self._sizes, self._dim, unread=self.unread)
+        return domino.all_reduce(partial_sum, self._tp, overwrite=True, unread=self.unread)
 
     def apply(self, norm: Callable[[Tensor], Tensor], x: Tensor) -> Step[Tensor]:
         """The norm of a tensor in the stream's layout, in that layout."""

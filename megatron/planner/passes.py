@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from megatron.planner.cluster import Cluster, Transfer
 from megatron.planner.traffic import activation_bytes, axes_of
@@ -23,6 +23,7 @@ FORWARD = {MATMULS: 1 / 3, ATTENTION: 2 / 7, MEMORY: 0.4, HOST: 0.45}  # its sha
 EVENNESS = 4  # the power of the mean that stands for "the busiest"
 KERNEL_GAP = 0.5e-6  # on a GPU, for each operator
 FULL_PRECISION = 14  # times as long as half precision, without a GPU's tensor cores
+Rerun = Literal["goes on", "ends"]  # after a recomputed layer
 AXES = ("TP", "CP", "EP")
 SUM_OPERATORS, COLLECTIVE_OPERATORS = 5, 10  # an all-reduce in place; any other collective
 
@@ -77,17 +78,18 @@ class UnitTimes:
     def forward(self, unit: Unit, sliced: bool) -> Pass:
         return self._passes(unit, sliced and self._sliced.slices > 1, False).forward
 
-    def _backward(self, unit: Unit, sliced: bool, postponed: bool, recomputed: bool) -> Pass:
-        forward, backward = self._passes(unit, sliced and self._sliced.slices > 1, postponed)
-        if recomputed and self._sliced.config.parallel.keep_attention_output:
-            forward = passes_of(unit, self._sliced if sliced else self._whole, self._cluster, rerun=True).forward
-        return Pass().add(forward).add(backward) if recomputed else backward
+    def _backward(self, unit: Unit, sliced: bool, postponed: bool, rerun: Rerun | None) -> Pass:
+        backward = self._passes(unit, sliced and self._sliced.slices > 1, postponed).backward
+        if rerun is None:
+            return backward
+        again = passes_of(unit, self._sliced if sliced else self._whole, self._cluster, rerun=rerun).forward
+        return Pass().add(again).add(backward)
 
     def _weights(self, unit: Unit) -> Pass:
         """Returns the time of the weight gradients that a backward has postponed."""
         if self._sliced.config.lora.lora_rank:
             return Pass({MATMULS: 0.0})
-        return Pass({MATMULS: self.backward(unit, True, True, False).parts[MATMULS]})
+        return Pass({MATMULS: self.backward(unit, True, True, None).parts[MATMULS]})
 
     def _work_out(self, unit: Unit, sliced: bool, postponed: bool) -> Passes:
         return passes_of(unit, self._sliced if sliced else self._whole, self._cluster, postponed)
@@ -106,9 +108,11 @@ def in_a_pair(forward: Pass, backward: Pass) -> Pass:
     return both
 
 
-def passes_of(unit: Unit, workload: Workload, cluster: Cluster, postponed: bool = False, rerun: bool = False) -> Passes:
+def passes_of(
+    unit: Unit, workload: Workload, cluster: Cluster, postponed: bool = False, rerun: Rerun | None = None
+) -> Passes:
     """A `postponed` backward leaves out the weight gradients, which then hide none of its collectives. A `rerun` leaves
-    out the attention whose output has been kept.
+    out the attention whose output has been kept, and at its end what nobody reads.
     """
     found = Passes(Pass(), Pass())
     branches = unit.branches if isinstance(unit, LayerSpec) else []
@@ -117,8 +121,11 @@ def passes_of(unit: Unit, workload: Workload, cluster: Cluster, postponed: bool 
         sent = [branch.sent(workload, backward) for backward in (False, True)]
         rest = [whole - own for whole, own in zip(rest, sent)]
         work = work_of(branch, workload)
-        if rerun and branch.sublayer.remembered(workload):
+        if rerun and workload.config.parallel.keep_attention_output and branch.sublayer.remembered(workload):
             work.attention = 0
+        if rerun == "ends" and isinstance(unit, LayerSpec) and branch is unit.unread:
+            work.matmuls *= 1 - branch.sublayer.last_matmul_share(workload.config.model.hidden_size)
+            sent[0] -= branch.sent_last(workload)
         _add(found, work, sent, cluster, postponed, branch.sublayer.redone(workload))
     if rest:
         _add(found, work_of(unit, workload), rest, cluster, postponed, Redone())

@@ -29,6 +29,9 @@ class RankPlan:
         self.first, self.last = pp_rank == 0, pp_rank == self.layout.pp - 1
         self.stages, self.layers = stages, [layer for stage in stages for layer in stage]
         self.recomputed = [group for stage in stages for group in recompute_groups(self.config, stage)]
+        self.places = {layer: at for at, layer in enumerate(self.layers, self.first)}  # among its units
+        # The layers after which a rerun stops early. A user's block may do anything with a branch's result.
+        self.rerun_ends = [group[-1] for group in self.recomputed if self.config.own_block is None]
         self.shares_table = self.first and self.last and spec.head.words == spec.embedding.words
         self.head = replace(spec.head, holds_table=not self.shares_table)
         self.chunks: list[list[Unit]] = [[spec.kinds[layer] for layer in stage] for stage in stages]
@@ -72,14 +75,13 @@ class RankPlan:
     @cached_property
     def sharing(self) -> Sharing:
         """A tied head reads the embedding's table, and a depth of multi-token prediction reads both tables."""
-        layers = {layer: at for at, layer in enumerate(self.layers, self.first)}
         head, borrowed = self.first + len(self.layers), []
         if self.last:
             output = 0 if self.shares_table else head
             embedding = 0 if self.first else head if self.config.model.tied else head + 1
             borrowed = [(head, output)]
             borrowed += [(at, owner) for at in range(head + 1, len(self.order)) for owner in {embedding, output}]
-        recomputed = frozenset(layers[layer] for group in self.recomputed for layer in group)
+        recomputed = frozenset(self.places[layer] for group in self.recomputed for layer in group)
         return Sharing(tuple((unit, owner) for unit, owner in borrowed if unit != owner), recomputed)
 
     @property

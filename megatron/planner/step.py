@@ -13,7 +13,7 @@ from megatron.planner.gpus import PCIE_5
 from megatron.planner.memory import schedule_of
 from megatron.planner.moves import first_unit, moves_of
 from megatron.planner.offload import offloaded_by_unit
-from megatron.planner.passes import AXES, HOST, Pass, UnitTimes, in_a_pair
+from megatron.planner.passes import AXES, HOST, Pass, Rerun, UnitTimes, in_a_pair
 from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import RoundTime, kinds_of, on_rank, shape_of, step_seconds, streams_of
 from megatron.planner.traffic import boundary_bytes, partial_sum_bytes, table_bytes
@@ -126,13 +126,13 @@ class _Rank:
 
     def _units(self, task: Task) -> dict[int, Pass]:
         rank, schedule, times = self.rank, self._schedule, self._times
-        first, again = first_unit(schedule, task.stage), rank.sharing.recomputed
+        first = first_unit(schedule, task.stage)
         units = enumerate(rank.chunks[task.stage // schedule.ranks], first)
         if task.kind == "forward":
             return {at: times.forward(unit, task.sliced) for at, unit in units}
         if task.kind == "weights":
             return {at: times.weights(unit) for at, unit in units if at < schedule.postponed[rank.pp_rank]}
-        return {at: times.backward(unit, task.sliced, at < task.postponed, at in again) for at, unit in units}
+        return {at: times.backward(unit, task.sliced, at < task.postponed, self._reruns.get(at)) for at, unit in units}
 
     def _edges(self, task: Task, by_unit: dict[int, Pass]) -> float:
         """Returns the wait for collectives that no other slice hides: the stage's last, and each recomputed group's."""
@@ -142,6 +142,12 @@ class _Rank:
         last_layer = first_unit(self._schedule, task.stage) + (task.stage == 0) + len(layers) - 1
         groups = sum(group[0] in layers for group in rank.recomputed)
         return by_unit[last_layer].edge * (1 / self._closing_chunks + groups)
+
+    @cached_property
+    def _reruns(self) -> dict[int, Rerun]:
+        """By the places of the recomputed units."""
+        ends = {self.rank.places[layer] for layer in self.rank.rerun_ends}
+        return {at: "ends" if at in ends else "goes on" for at in self.rank.sharing.recomputed}
 
     @cached_property
     def _closing_chunks(self) -> int:

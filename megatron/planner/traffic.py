@@ -25,6 +25,9 @@ def traffic(rank: RankPlan) -> dict[str, float]:
     for unit, count in rank.units.items():
         for backward, times in ((False, count + again[unit]), (True, count)):
             sent.update({axis: times * numbers for axis, numbers in unit.sent(workload, backward).items()})
+    for layer in rank.rerun_ends:
+        if branch := rank.spec.kinds[layer].unread:
+            sent -= branch.sent_last(workload)
     found = {axis: size * rank.microbatches for axis, size in activation_bytes(workload, sent).items()}
     found["TP"] += partial_sum_bytes(rank)
     stages = layout.pp * layout.chunks

@@ -124,6 +124,9 @@ class MoeSpec(Sublayer):
             self.experts.working(workload) + self.experts.hidden * workload.column * (routed * copies - 1)
         )
 
+    def last_matmul_share(self, hidden: int) -> float:
+        return self.topk * super().last_matmul_share(hidden)
+
     def sent(self, workload: Workload) -> Counter[str]:
         """A token goes once to each rank that has any of its experts, which are taken to be chosen at random."""
         ranks, (routed, copies) = workload.layout.ep, _routing(workload)

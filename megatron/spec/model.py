@@ -100,6 +100,13 @@ class Branch(NamedTuple):
             own = Counter({axis: round(numbers * (1 + again)) for axis, numbers in own.items()})
         return own + Counter(TP=(stream + input_again + whole_rows) * workload.config.model.hidden_size)
 
+    def sent_last(self, workload: Workload) -> Counter[str]:
+        """Returns the part of forward's `sent` that follows the last matmul, less a folded layer's gather."""
+        back = Counter(EP=self.sublayer.sent(workload)["EP"] // 2)
+        if self.sublayer.folds(workload.layout):
+            return back
+        return back + Counter(TP=workload.config.model.hidden_size * (2 if workload.sharding == "none" else 1))
+
 
 @dataclass(frozen=True, eq=False)
 class LayerSpec:
@@ -113,6 +120,11 @@ class LayerSpec:
     @property
     def routes(self) -> bool:
         return any(branch.sublayer.routes for branch in self.branches)
+
+    @property
+    def unread(self) -> Branch | None:
+        """The branch whose last matmul and collectives a rerun skips, unless a norm needs their result."""
+        return None if self.branches[-1].after else self.branches[-1]
 
     def parameters(self) -> list[Stack]:
         if self.own is not None:

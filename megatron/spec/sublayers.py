@@ -148,6 +148,10 @@ class Sublayer(Part):
         """Returns the FLOPs for one token, forward and backward. These are its matrices'."""
         return 6 * sum(math.prod(w.shape) for stack in self.parameters() for w in stack if w.role == "matrix")
 
+    def last_matmul_share(self, hidden: int) -> float:
+        """Returns its last matmul's share of its matrices' FLOPs."""
+        return 6 * hidden * self.inner_width / self.flops(0, causal=False)
+
     def stored(self, workload: Workload) -> float:
         """Returns the bytes that it keeps for backward, besides its input, before `redone` has freed any."""
         raise NotImplementedError

@@ -3,8 +3,11 @@
 from collections import Counter
 
 import pytest
+from torch.utils.flop_counter import FlopCounterMode
 
-from megatron.tools.selfcheck.compare import DELTA_NET, LATENT, LLAMA, MAMBA, Case
+from megatron.engine.passes import for_training
+from megatron.parallel.mesh import Mesh
+from megatron.tools.selfcheck.compare import CPU, DELTA_NET, LATENT, LLAMA, MAMBA, Case, build_engine, random_batches
 from tests.parallel.events import record_step
 from tests.parallel.exact import BOTH_SPLITS, CP, EP, ETP, PP, SPLITS, TP, heads
 
@@ -141,13 +144,43 @@ def test_staggered_slices_hide_all_but_the_very_first_collective(pool, flags, fo
         (4, f"{TP} 2 {CP} 2", 16, 0),
         (4, f"{TP} 2 {CP} 2 --sequence-parallel", 28, 2),
         (4, f"{TP} 2 {EP} 2 --num-experts 5", 16, 0),
-        (2, f"{TP} 2 {FULL}", 12, 2),
+        (2, f"{TP} 2 {FULL}", 10, 1),
     ],
 )
 def test_how_much_of_a_layer_stays_exposed_when_features_combine(pool, world, flags, total, most_bare):
     middle = of_layers(flights(pool, world, flags)[0], ["layers.1"])
     assert len(middle) == total
     assert sum(not flight.under for flight in middle) <= most_bare
+
+
+@pytest.mark.parametrize(
+    ("flags", "skipped"),
+    [
+        (f"{TP} 2", 3),
+        (f"{TP} 2 --recompute-num-layers 2", 2),
+        (f"{TP} 2 --sequence-parallel", 3),
+        (f"{EP} 2 --num-experts 5", 3),
+        (f"{TP} 2 --norm-placement both", 0),
+    ],
+)
+def test_a_rerun_skips_its_last_collective_unless_a_norm_reads_the_result(pool, flags, skipped):
+    def forward(more):
+        return sum(not f.launch.backward for f in of_layers(flights(pool, 2, f"{more} {SPLITS['none']}")[0]))
+
+    stored = flags.replace("--recompute-num-layers 2", "")
+    assert forward(f"{FULL} {flags}") == 2 * forward(stored) - skipped
+
+
+def test_a_rerun_skips_its_last_matmul():
+    def flops(flags):
+        case = Case(1, f"--num-layers 3 --ffn-hidden-size 40 {flags}")
+        engine = build_engine(case, Mesh(case.config, CPU, alone=True))
+        with FlopCounterMode(display=False) as counter:
+            engine.run(for_training(engine.builder, random_batches(case.config, 1), 0, 1))
+        return counter.get_total_flops()
+
+    tokens, hidden, attention_width = 3 * 13, 24, 32
+    assert flops(FULL) - flops("") == 3 * 2 * tokens * hidden * (4 * attention_width + 40)
 
 
 def test_unfused_projections_add_no_collective(pool):

@@ -87,10 +87,11 @@ class MoE(SublayerModule):
             out = sums(None)
             del sums
         else:
+            back = partial(dispatch.back, unread=residual.unread)
             if chunks == 1:
-                step = dispatch.back(sums(None))
+                step = back(sums(None))
             else:
-                step = in_chunks(sums, dispatch.back, builder.model.hidden_size, chunks, builder.mesh)
+                step = in_chunks(sums, back, builder.model.hidden_size, chunks, builder.mesh)
             del sums
             out = yield from step
         step = (residual.from_own_tokens if self.folded else residual.collect)(out + shared if self.shared else out)
@@ -119,8 +120,8 @@ class MoE(SublayerModule):
             return kernels.combine(rows, order)
 
         if limits.padding:
-            return TokenDispatch(mesh, pack, unpack, sizes), tokens
-        return CountedDispatch(mesh, pack, unpack, torch.cat([tokens, counts]), self.experts.own), tokens
+            return TokenDispatch(mesh, len(choices), pack, unpack, sizes), tokens
+        return CountedDispatch(mesh, len(choices), pack, unpack, torch.cat([tokens, counts]), self.experts.own), tokens
 
     def _arrived(self, dispatch: TokenDispatch, choices: Tensor, sent: Tensor, context: Context) -> Tensor:
         """Returns the number of choices of each of this rank's experts, and tells the limits of the counts."""

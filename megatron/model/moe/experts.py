@@ -65,7 +65,8 @@ class Experts(MLP):
         def sums(outputs: slice | None) -> Tensor:
             used = matmuls if outputs is None else Grouped(order.ends, kernels, outputs)
             context.module = "expert_fc2" if hidden.before is None else "moe_act"
-            (x,) = linears(hidden, [self.down.affine._replace(bias=None)], builder.mesh.link, used)
+            down = [self.down.affine._replace(bias=None)]
+            (x,) = linears(hidden, down, builder.mesh.link, used, unread=context.residual.unread)
             context.module = ""
             x = moved(x, (order, kernels.combine, kernels.gather))
             if (bias := self.down.affine.bias) is None:
