@@ -12,6 +12,7 @@ wait for it. On a CPU the buffer is an ordinary one, and a copy has ended when i
 """
 
 import mmap
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -33,12 +34,13 @@ class _PinnedPages(mmap.mmap):
     address = 0
 
     def pin(self, address: int, device: torch.device) -> None:
+        self.madvise(mmap.MADV_DONTFORK)  # a fork would copy pinned pages, or move them from under the device
         if code := int(torch.cuda.cudart().cudaHostRegister(address, len(self), 0)):
             raise OSError(f"CUDA's error {code}")
         self.address, self.device = address, device
 
     def __del__(self) -> None:
-        if self.address:
+        if self.address and not sys.is_finalizing():  # a failed job's device may never finish
             torch.cuda.synchronize(self.device)  # a copy may still use them
             torch.cuda.cudart().cudaHostUnregister(self.address)
 

@@ -90,7 +90,7 @@ class Offload:
     def _fetch(self, spans: list[Span], after: Sequence[Copy]) -> _Batch:
         """Takes the staging buffer that was used longest ago."""
         self._buffers.rotate()
-        staged, pairs, start = [], [], 0
+        staged, pairs, start = [], list[tuple[Tensor, Tensor]](), 0
         for span in spans:
             homes, stop = (span.master, *span.moments), start + len(span.master)
             master, *moments = places = [column[start:stop] for column in self._buffers[0][: len(homes)]]

@@ -1,6 +1,8 @@
 """The optimizer's state in pinned memory, with real streams, the fused kernels and CUDA graphs."""
 
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -10,8 +12,9 @@ from domino.host import Host
 from domino.link import Link
 from megatron.diagnostics.out_of_memory import advising
 from megatron.errors import UserError
+from megatron.optim.offload import HostSpan, Offload
 from megatron.tools.selfcheck.compare import RATES, Case, build_engine, copies, random_batches
-from tests.gpu.harness import JOB, assert_same_curve
+from tests.gpu.harness import JOB, assert_same_curve, visible_gpus
 from tests.parallel.exact import EP, PP, SPLITS
 
 OFFLOAD = "--optimizer-cpu-offload"
@@ -58,18 +61,38 @@ def test_graphs_give_the_curve_without_offload(gpus, flags, offload, order):
     assert next(norms) == pytest.approx(next(norms), rel=1e-6)
 
 
-def pin_past_a_limit():
+def count_in_one_batch():
+    """Each fetch reads what the copy just before it writes."""
+    device = torch.device("cuda", 0)
+    host, seen = Host(Link(), device), []
+    offload, home = Offload(host, device, 64, [torch.float32] * 2), host.buffer(128, torch.float32)
+    span = HostSpan(home[:64], torch.zeros(64, device=device), (home[64:],), None)
+    for turn in range(24):
+        for _, (staged,) in offload.on_device([(None, [span])]):
+            staged.moments[0].add_(1)
+        if turn % 2:
+            seen.append(offload.joined([span])[0])
+    return torch.stack(seen).tolist()
+
+
+@pytest.mark.parametrize("order", ["side-first", "side-last", "random"])
+def test_a_fetch_waits_for_the_state_to_get_home(gpus, order):
+    assert gpus.run(1, count_in_one_batch, order=order) == [list(range(2, 25, 2))]
+
+
+def pin_within_a_limit():
     host = Host(Link(), torch.device("cuda", 0))
-    with mock.patch.dict(os.environ, SIMGPU_PINNED_BYTES="5000"), pytest.raises(UserError) as refusal:
-        assert host.buffer(1200, torch.float32).is_pinned()  # which is not rounded up to 8,192 bytes
-        kept = host.buffer(1100, torch.float32)  # the first has been given back
-        with advising(Case(1).config):
-            host.buffer(len(kept), torch.float32)
-    with pytest.raises(RuntimeError, match="out of memory"):  # CUDA reports the failure again at the next launch
-        torch.ones(1, device="cuda")
-    return str(refusal.value)
+    with mock.patch.dict(os.environ, SIMGPU_PINNED_BYTES="5000"):
+        return [host.buffer(1200, torch.float32).is_pinned() for _ in range(2)]
 
 
-def test_a_limit_on_pinned_memory_is_named(gpus):
-    (message,) = gpus.run(1, pin_past_a_limit)
-    assert message.startswith("Cannot pin the memory that this job offloads to: 4,400 more bytes")
+def test_a_buffer_pins_its_exact_size_and_gives_it_back(gpus):
+    assert gpus.run(1, pin_within_a_limit) == [[True, True]]
+
+
+def test_a_limit_on_pinned_memory_ends_all_ranks_with_one_message():
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "-m", "megatron"]
+    command += f"{JOB} {OFFLOAD} --fused-kernels off".split()
+    with visible_gpus(2), mock.patch.dict(os.environ, SIMGPU_PINNED_BYTES="300000"):
+        done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert done.returncode and done.stderr.count("error: Cannot pin the memory that this job offloads to") == 1
