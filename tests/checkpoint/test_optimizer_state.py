@@ -9,7 +9,7 @@ import torch
 
 from tests.checkpoint.runs import GPT, assert_same, curve, keeping, rows, tensors, train
 
-JOB = f"{GPT} --num-layers 1 --global-batch-size 2"
+JOB = f"{GPT} --num-layers 1 --micro-batch-size 2 --global-batch-size 2"
 OFFLOAD = "--optimizer-cpu-offload --async-save --log-params-norm"
 NARROW = "--exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
 

@@ -10,8 +10,6 @@ import torch
 
 from domino.host import Host
 from domino.link import Link
-from megatron.diagnostics.out_of_memory import advising
-from megatron.errors import UserError
 from megatron.optim.offload import HostSpan, Offload
 from megatron.tools.selfcheck.compare import RATES, Case, build_engine, copies, random_batches
 from tests.gpu.harness import JOB, assert_same_curve, visible_gpus
