@@ -25,6 +25,7 @@ JOBS = [
     (2, f"{CP} 2 --zero-stage 1", 9),  # two rounds
     (2, f"{EP} 2 {EXPERTS} --zero-stage 2 --moe-expert-capacity-factor 0.8", 3),
     (2, f"{TP} 2 --sequence-parallel {EP} 2 {ETP} 1 {EXPERTS} --moe-shared-expert-intermediate-size 11", 3),
+    (2, f"{EP} 2 {EXPERTS} --moe-shared-expert-intermediate-size 11 --moe-shared-expert-gate {FULL}", 4),
     (4, f"{TP} 2 {PP} 2 --zero-stage 1", 5),
     (4, f"{EP} 2 {EXPERTS} {PP} 2 {INTERLEAVED} --zero-stage 3", 5),
     (4, f"{TP} 2 {PP} 2 --pipeline-schedule zero-bubble", 4),
@@ -74,6 +75,7 @@ def steady(all_flights):
         (2, f"{EP} 2 --num-experts 5 {FULL}"),
         (2, f"{TP} 2 --sequence-parallel {EP} 2 {ETP} 1 --num-experts 5"),
         (4, f"{TP} 4 --compress-activations int8"),
+        (4, f"{TP} 4 --compress-activations int8 {FULL}"),
     ],
 )
 def test_a_matmul_is_issued_under_every_collective_of_both_passes(pool, world, flags):
