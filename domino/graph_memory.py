@@ -12,7 +12,9 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -34,29 +36,35 @@ class Moved(RuntimeError):
     """A graph left its tensors elsewhere than an earlier one. A pool that has stopped growing cannot do that."""
 
 
+Call = tuple[Any, int]  # an operator, and how often it had been called
+
+
 class _Made(NamedTuple):
-    call: tuple[Any, int]  # an operator, and how often it had been called
+    call: Call
+    result: int  # its place among the call's tensors
+    share: float  # of the bytes that the call has made
     owner: Owner
     storage: weakref.ref[UntypedStorage]
 
 
 class _Watch(private.TorchDispatchMode):
-    """Notes every new storage. Each operator runs inside `around(call)`."""
+    """Notes every new storage. `perform(call, operator)` runs each operator."""
 
-    def __init__(self, owner: Callable[[], Owner], around: Callable[[tuple[Any, int]], AbstractContextManager]) -> None:
+    def __init__(self, owner: Callable[[], Owner], perform: Callable[[Call, Callable[[], Any]], Any]) -> None:
         super().__init__()
-        self._owner, self._around, self._calls = owner, around, Counter[Any]()
+        self._owner, self._perform, self._calls = owner, perform, Counter[Any]()
         self._made: list[_Made] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         call = func, self._calls[func]
         self._calls[func] += 1
-        with self._around(call):
-            result = func(*args, **(kwargs or {}))
+        result = self._perform(call, partial(func, *args, **(kwargs or {})))
         old = {id(storage) for storage in private.storages((args, kwargs))}
-        for storage in private.storages(result):
-            if id(storage) not in old:  # the host's too: in a capture, attention returns its seed on the device
-                self._made.append(_Made(call, self._owner(), weakref.ref(storage)))
+        # The host's count too: in a capture, attention returns its seed on the device.
+        new = {place: storage for place, storage in enumerate(private.storages(result)) if id(storage) not in old}
+        total = sum(storage.nbytes() for storage in new.values()) or 1
+        for place, storage in new.items():
+            self._made.append(_Made(call, place, storage.nbytes() / total, self._owner(), weakref.ref(storage)))
         return result
 
     def survivors(self) -> list[_Made]:
@@ -72,7 +80,7 @@ def _size(made: _Made) -> int:
 class Survivors:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._calls: dict[Hashable, set[tuple[Any, int]]] = {}  # by the kind of graph
+        self._calls: dict[Hashable, dict[Call, dict[int, float]]] = {}  # by kind of graph: the surviving shares
         self._open: list[_Made] = []
         self._sizes: dict[Hashable, tuple[int, int]] = {}  # by layout: bytes in large tensors, and in small ones
         self._pools: dict[Hashable, Any] = {}
@@ -81,10 +89,12 @@ class Survivors:
     @contextmanager
     def rehearsing(self, kind: Hashable, owner: Callable[[], Owner]) -> Iterator[None]:
         """Surrounds an eager run of work that graphs of this kind will repeat, operator for operator."""
-        with _Watch(owner, lambda _: nullcontext()) as watch:
+        with _Watch(owner, lambda _, operator: operator()) as watch:
             yield
         survivors = watch.survivors()
-        self._calls[kind], self._open = {each.call for each in survivors}, [*filter(_size, self._open), *survivors]
+        self._calls[kind], self._open = {}, [*filter(_size, self._open), *survivors]
+        for each in survivors:
+            self._calls[kind].setdefault(each.call, {})[each.result] = each.share
         for pool, layout in {each.owner for each in survivors}:
             sizes = [_size(each) for each in self._open if each.owner.pool == pool]
             large = sum(size for size in sizes if size > SMALL)
@@ -106,13 +116,24 @@ class Survivors:
         """Surrounds the work inside a capture."""
         lasting = self._calls[kind]
 
-        def around(call: tuple[Any, int]) -> AbstractContextManager:
-            return private.allocating_in(self._pools[owner().pool], self._device) if call in lasting else nullcontext()
+        def perform(call: Call, operator: Callable[[], Any]) -> Any:
+            if call not in lasting:
+                return operator()
+            in_pool = private.allocating_in(self._pools[owner().pool], self._device)
+            if sum(lasting[call].values()) > 1 / 2:
+                with in_pool:
+                    return operator()
+            # Most of what it makes is short-lived, as attention's output is when it moves to the host.
+            results, places = operator(), count()
+            with in_pool:
+                return type(results)(
+                    x.clone() if isinstance(x, torch.Tensor) and next(places) in lasting[call] else x for x in results
+                )
 
-        with _Watch(owner, around) as watch:
+        with _Watch(owner, perform) as watch:
             yield
         found: dict[Owner, list[int]] = {}
-        for call, made_by, storage in watch.survivors():
+        for call, _, _, made_by, storage in watch.survivors():
             if call not in lasting:
                 raise RuntimeError(f"a result of {call[0]} outlives its graph, and did not in the rehearsal")
             if (alive := storage()) is not None and alive.device == self._device:
