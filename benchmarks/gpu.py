@@ -92,6 +92,7 @@ TIMINGS = {  # the parts run one by one, the most telling first
     },
     "memory": {
         "optimizer-offload": Part(speed.optimizer_offload),
+        "activation-offload": Part(speed.activation_offload),
     },
     "hybrids": {
         "delta-net": Part(partial(one_rank, "Qwen3.5-9B, 8 layers, TP 2 rank", jobs.DELTA_NET_SHORT, 2, TWO_LINKS)),

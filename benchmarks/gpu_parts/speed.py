@@ -198,11 +198,24 @@ def muon(extra: Sequence[str]) -> None:
 def optimizer_offload(extra: Sequence[str]) -> None:
     name = "Llama 1.3B, 32 micro-batches"
     config, changed = configure(f"{jobs.LLAMA_1B} --optimizer-cpu-offload", extra)
+    offload_cost(name, changed, "the optimizer's", config, config.replace(optimizer_cpu_offload=False))
+
+
+def activation_offload(extra: Sequence[str]) -> None:
+    name, flags = "Llama-3-8B, 8 layers, 32 micro-batches", "--offload-modules core_attn attn_proj"
+    config, changed = configure(f"{jobs.LLAMA_8B_SHORT} --fine-grained-activation-offloading {flags}", extra)
+    if REHEARSAL:  # the last layer and small tensors would stay
+        config = config.replace(num_layers=2, min_offloaded_tensor_size=0)
+    offload_cost(name, changed, "attention's", config, config.replace(fine_grained_activation_offloading=False))
+
+
+def offload_cost(name: str, changed: str, whose: str, config: Config, without: Config) -> None:
+    """Times steps of 32 micro-batches with an offload and without it."""
     offloaded = whole_steps(f"{name}, offloaded", config, 32)
-    resident = whole_steps(f"{name}, on the GPU", config.replace(optimizer_cpu_offload=False), 32)
+    resident = whole_steps(f"{name}, on the GPU", without, 32)
     cost = offloaded / resident - 1
     found = f"{cost:+.1%}, {(offloaded - resident) * 1e3:+.0f} ms a step"
-    report(f"{name}{changed}: the optimizer's offload", found, "10%", judged(changed, cost <= 0.1))
+    report(f"{name}{changed}: {whose} offload", found, "10%", judged(changed, cost <= 0.1))
 
 
 def one_rank(

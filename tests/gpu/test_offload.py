@@ -1,8 +1,17 @@
 """Stored activations on the host, as CUDA graphs with the fused kernels."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
+from benchmarks import launches
+from megatron.config import parse
+from megatron.config.layout import Layout
+from megatron.planner.memory import memory
+from megatron.planner.rank import RankPlan
 from megatron.tools.selfcheck.compare import LLAMA, Case
 from tests.gpu.harness import JOB, assert_same_curve
 from tests.gpu.test_programs import DROPOUT, EXPERTS, FULL, INTERLEAVED, PAIRED, SEQ, WHOLE, postponing
@@ -39,3 +48,16 @@ def test_no_order_of_the_streams_changes_a_bit_under_zero_bubble(gpus, order, gr
 @pytest.fixture(scope="module")
 def without_offload(gpus):
     return [rank[1:] for rank in gpus.on_mesh(postponing, Case(2, f"{ZERO_BUBBLE} --cuda-graphs off", precision=""), 0)]
+
+
+def test_at_full_width_the_peak_falls_as_the_plan_says():
+    (world, flags), shorter = launches.JOBS["domino_gpt3_13b"], "--num-layers 12"
+    environment = os.environ | {"SIMGPU": "shapes", "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "0"}
+    words = f"--jobs domino_gpt3_13b --modes graphs {shorter} --cpu-offloading-num-layers 12".split()
+    printed = subprocess.check_output(
+        [sys.executable, launches.__file__, *words], env=environment, text=True, timeout=900
+    )
+    row = dict(zip(launches.HEADER, (cell.strip() for cell in printed.splitlines()[-1].strip("| ").split("|"))))
+    assert row["run as"] == "graphs" and float(row["peak GiB"]) == pytest.approx(float(row["plan"]), rel=0.05)
+    without = parse(f"{launches.COMMON} {flags} {shorter}".split(), world)
+    assert float(row["peak GiB"]) * 2**30 < 0.7 * memory(RankPlan.all_of(without, Layout.of(without, world))[0]).peak
