@@ -22,6 +22,9 @@ from megatron.spec.work import SHUFFLE, Kernel, Work
 from megatron.spec.workload import Workload
 
 CHUNK = 64  # tokens that are mixed by matmuls at once; only the state is passed from chunk to chunk
+# Tokens of a row that a CPU mixes at once. Larger temporaries would miss its caches, and the system would map and clear
+# new pages for each of them.
+CPU_BLOCK = 1024
 
 # Passes are counted in the code, and include the second forward of whatever backward computes again.
 CONVOLUTION = Kernel(110, 70, 7)
@@ -180,7 +183,8 @@ class ScanSpec(RecurrentSpec):
         *mixed, _ = self.projected()
         inputs = sum(self.mixing(channels, workload) for channels in (*mixed, self.filtered()))
         state = self._head_tokens(workload) / workload.config.model.seq_length * self.key_width * self.width
-        states = state * workload.wide_element * (workload.slices - 1 if workload.splits_sequence else 0)
+        parts = self._blocks(workload) * (workload.slices if workload.splits_sequence else 1)
+        states = state * workload.wide_element * (parts - 1)
         return (
             inputs * workload.column
             + workload.part(self.heads) * self.width * (2 * workload.column + workload.operand_column)
@@ -191,7 +195,8 @@ class ScanSpec(RecurrentSpec):
         counts = self.library_temporaries if has_library(workload) else self.chunked_temporaries
         element = workload.element if has_library(workload) else workload.wide_element
         numbers = sum(count * size for count, size in zip(counts, self._sizes()))
-        return numbers * element * self._head_tokens(workload) / workload.slices
+        tokens = self._head_tokens(workload) / workload.slices
+        return numbers * element * tokens / self._blocks(workload)
 
     def add_work(self, work: Work) -> None:
         super().add_work(work)
@@ -204,6 +209,12 @@ class ScanSpec(RecurrentSpec):
             work.run(CHUNKED_SCAN, numbers * workload.wide_element)
             chunks = workload.config.model.seq_length / CHUNK
             work.operators += CHUNK_OPERATORS * chunks * (1 if workload.splits_sequence else workload.slices)
+
+    @staticmethod
+    def _blocks(workload: Workload) -> int:
+        """Returns the number of blocks in which a slice's rows are mixed."""
+        length = workload.config.model.seq_length / (workload.slices if workload.splits_sequence else 1)
+        return 1 if workload.gpu else math.ceil(length / CPU_BLOCK)
 
     def _sizes(self) -> tuple[float, ...]:
         return self.key_width, self.width, CHUNK, self.key_width * self.width / CHUNK

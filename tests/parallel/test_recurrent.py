@@ -1,13 +1,27 @@
 """Recurrent sublayers, on real ranks, against the oracle's loop over tokens."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 from megatron.engine.step import Engine
-from megatron.tools.selfcheck.compare import DELTA_NET, DOCUMENTS, LATENT, LLAMA, MAMBA, Case, copies
-from tests.parallel.exact import BOTH_SPLITS, CP, EP, PP, SPLITS, TP, assemble, crossed
+from megatron.model.recurrent import base
+from megatron.model.recurrent.mamba import Mamba
+from megatron.tools.selfcheck.compare import (
+    DELTA_NET,
+    DOCUMENTS,
+    LATENT,
+    LLAMA,
+    MAMBA,
+    Case,
+    copies,
+    errors,
+    run_engine,
+    run_oracle,
+)
+from tests.parallel.exact import BOTH_SPLITS, CP, EP, PP, SPLITS, TOLERANCE, TP, assemble, crossed
 
 LONG = "--seq-length 150 --max-position-embeddings 150 --micro-batch-size 2"  # a slice ends inside its second chunk
 MODELS = {
@@ -45,6 +59,21 @@ def test_each_matches_one_process(pool, world, layout, model, split):
 )
 def test_edges(pool, world, flags):
     pool.assert_exact(Case(world, f"{ALL} {flags}", steps=1, micro_batches=1))
+
+
+def in_short_blocks(case, mesh):
+    with (
+        mock.patch.object(base, "CPU_BLOCK", 5),
+        mock.patch.object(Mamba, "mix", autospec=True, side_effect=Mamba.mix) as mix,
+    ):
+        outcome = run_engine(case, mesh)
+    return outcome, {call.args[1][0].shape[1] for call in mix.call_args_list}
+
+
+def test_a_long_row_is_mixed_in_blocks(pool):
+    case = Case(1, f"{ALL} {DOCUMENTS} --seq-length 12", steps=1, micro_batches=1)
+    ((outcome, lengths),) = pool.run(in_short_blocks, case)
+    assert max(errors(outcome, run_oracle(case)).values()) < TOLERANCE and lengths == {5, 2}
 
 
 def test_a_pattern_with_stages_experts_and_predictions(pool):

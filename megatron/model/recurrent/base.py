@@ -20,7 +20,7 @@ from megatron.model.kernels import Kernels
 from megatron.model.sublayer import SublayerModule
 from megatron.parallel.layers import Parameters, RowLinear
 from megatron.parallel.ulysses import ChannelExchange
-from megatron.spec.recurrent import Channels, RecurrentSpec, ScanSpec
+from megatron.spec.recurrent import CPU_BLOCK, Channels, RecurrentSpec, ScanSpec
 from megatron.spec.sublayers import AffineSpec
 
 
@@ -118,9 +118,19 @@ class Recurrent(SublayerModule):
         if not self._heads:  # a CP rank without heads still takes part in backward's all-to-alls
             return inputs[0]
         carry = context.carry(self._name)
-        out, left = self.mix([x.unflatten(0, context.slice.shape) for x in inputs], carry.earlier, context.since)
+        rows = [x.unflatten(0, context.slice.shape) for x in inputs]
+        mix = self._mix_in_blocks if rows[0].is_cpu and rows[0].shape[1] > CPU_BLOCK else self.mix
+        out, left = mix(rows, carry.earlier, context.since)
         carry.leave(left)
         return out.reshape(len(inputs[0]), -1)
+
+    def _mix_in_blocks(self, inputs: Sequence[Tensor], earlier: Any, since: Tensor | None) -> tuple[Tensor, Any]:
+        outs = []
+        for index, block in enumerate(zip(*(x.split(CPU_BLOCK, 1) for x in inputs))):
+            places = None if since is None else since[:, index * CPU_BLOCK : (index + 1) * CPU_BLOCK].contiguous()
+            out, earlier = self.mix([x.contiguous() for x in block], earlier, places)
+            outs.append(out)
+        return torch.cat(outs, 1), earlier
 
     def _columns(self, channels: Channels, heads: range) -> Tensor:
         """Returns the places, among this rank's part of the channels, of those that some of its heads read."""
