@@ -2,7 +2,7 @@
 
 The first process to lock a file in the node's temporary folder calls the hub, and notes the outcome there. The others
 wait for the lock, and then read the hub client's cache. This needs no process group, so tools and their workers use it
-too. Where the lock cannot be had, each process calls the hub itself.
+too. Where the lock cannot be had, each process calls the hub itself. The file goes when a process that used it ends.
 """
 
 import fcntl
@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,6 +38,8 @@ def once_a_node(request: object, fetch: Callable[[bool], T]) -> T:
             fcntl.flock(note, fcntl.LOCK_EX)
         except OSError:
             return fetch(False)
+        # Unlike atexit, this also runs in the processes that multiprocessing forks.
+        Finalize(None, path.unlink, kwargs={"missing_ok": True}, exitpriority=0)
         outcome, written = note.read(), os.fstat(note.fileno()).st_mtime
         if outcome == DONE and written > arrived - FRESH_S:
             with suppress(UserError):  # the cache has been cleared since

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -29,6 +30,7 @@ from tests.checkpoint.test_hugging_face import LLAMA, stored, to
 from tests.config.test_effects import DENSE
 from tests.config.test_effects import GPT as GPT_MODEL
 from tests.config.test_effects import LLAMA as LLAMA_MODEL
+from tests.trainer.jobs import Processes
 
 SPECIALS = ["<bos>", "<end>", "<turn>", "<pad>"]  # 256 to 259
 TEMPLATES = {"default": "{{ messages[0].content }}<turn>", "tools": "<bos>{{ messages[0].content }}"}
@@ -293,6 +295,18 @@ def test_those_who_waited_share_a_failure_and_a_new_start_tries_again(tmp_path, 
         outcomes = [pool.submit(hub.once_a_node, "request", refused) for _ in range(4)]
     assert [str(each.exception()) for each in outcomes] == ["429"] * 4 and calls == [False]
     assert [hub.once_a_node("request", lambda cached: cached) for _ in range(2)] == [False, True]
+
+
+def leave_a_note(folder):
+    tempfile.tempdir = str(folder)
+    hub.once_a_node("request", bool)
+    assert len(list(folder.glob("megatron-hub-*"))) == 1
+
+
+def test_a_note_of_a_download_ends_with_its_process(tmp_path):
+    with Processes(tmp_path, 1, leave_a_note, tmp_path) as process:
+        process.succeed()
+    assert not list(tmp_path.glob("megatron-hub-*"))
 
 
 @pytest.mark.slow
