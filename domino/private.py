@@ -1,5 +1,6 @@
 """PyTorch's private names, outside the attention kernels. When a release moves one, it is mended here."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -9,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 foreach_copy_, foreach_mul_, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
 fused_adamw_, fused_sgd_, scaled_mm = torch._fused_adamw_, torch._fused_sgd_, torch._scaled_mm
@@ -99,7 +99,10 @@ def release_pool(pool: Any, device: torch.device) -> None:
 
 def storages(tree: Any) -> list[torch.UntypedStorage]:
     """Returns those of the tensors in nested tuples, lists and dicts."""
-    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    # This runs for every operator under a dispatch mode, where PyTorch's own walk over trees costs more than most do.
+    if isinstance(tree, tuple | list | dict):
+        return [each for branch in (tree.values() if isinstance(tree, dict) else tree) for each in storages(branch)]
+    return [tree.untyped_storage()] if isinstance(tree, Tensor) else []
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
@@ -176,6 +179,21 @@ def wrap_dtensor_unscale(wrap: Callable[[Any], Any]) -> None:
     handlers: Any = DTensor._op_dispatcher._custom_op_handlers
     operator = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
     handlers[operator] = wrap(handlers[operator])
+
+
+def before_torch_save(check: Callable[[Any, Any, Any, int], None]) -> None:
+    """Has `torch.save` call `check` with its first four arguments before it opens the file.
+
+    Replacing `torch.save` itself would miss the programs that have imported it by name.
+    """
+    original = torch.serialization._check_save_filelike
+
+    def checked(f: Any) -> None:
+        original(f)
+        given = sys._getframe(1).f_locals
+        check(given["obj"], f, given["pickle_module"], given["pickle_protocol"])
+
+    torch.serialization._check_save_filelike = checked
 
 
 def fsdp_precision(module: Any) -> Any:

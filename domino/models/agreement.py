@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from domino.group import Group
-from domino.models import saved_parts
 from domino.models.parts import local, sendable
 from domino.models.trees import leaves
 from domino.private import default_store
@@ -40,14 +39,13 @@ def agree(
     """
     given = leaves(call)
     form = [x.shape if isinstance(x, Tensor) else x for x in given if isinstance(x, Tensor | int | float | str)]
-    numbers = torch.tensor([digest(form), draw_seed(), saved_parts.pickled_a_part], device="cpu")
+    numbers = torch.tensor([digest(form), draw_seed()], device="cpu")
     numbers = numbers.to(device, non_blocking=True)
     sums = [_checksum(tensors, device) for tensors in ([x for x in given if isinstance(x, Tensor)], uncut)]
-    saved_parts.pickled_a_part = False
     table = group.all_gather(torch.cat([numbers, *sums])).wait()
     own = [x.to(device, torch.int64, non_blocking=True).flatten() for x in wanted.values()]
     table, *copies = torch.cat([table, *own]).cpu().split([len(table), *map(len, own)])
-    forms, seeds, pickled, inputs, weights = table.view(group.size, -1).t().tolist()
+    forms, seeds, inputs, weights = table.view(group.size, -1).t().tolist()
     if len(set(zip(forms, inputs))) > 1:
         raise ValueError(
             "the ranks called the model with different inputs or in different modes. Tensor parallelism needs the "
@@ -57,11 +55,6 @@ def agree(
         raise ValueError(
             "parameters that every rank holds have drifted apart. Ranks must load the same checkpoint and take the "
             "same optimizer steps, with the same learning rate"
-        )
-    if len(set(pickled)) > 1:
-        saved_parts.forget()
-        raise ValueError(
-            f"only some ranks saved their state_dict(), so the others' parts are lost. {saved_parts.ADVICE}"
         )
     return seeds[0], {name: copy.view(x.shape) for (name, x), copy in zip(wanted.items(), copies)}
 

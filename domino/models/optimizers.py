@@ -70,7 +70,6 @@ def _refuse_foreign_state(optimizer: Optimizer, held: set[Any], layout: Layout) 
         if is_cut(x) and x.shape == parameter.shape
     ]
     if foreign and any(row[0] for row in exchange([any(foreign)], layout.exact)):
-        saved_parts.forget()
         raise ValueError(
             "the optimizer has loaded one rank's part of its state on another rank or layout. Have each rank save and "
             "load a file of its own, or use torch.distributed.checkpoint"

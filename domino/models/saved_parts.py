@@ -1,30 +1,38 @@
-"""Notices when ranks save or load their parts of a state dict as if those were the whole.
+"""Keeps ranks from saving their parts of a state dict as if those were the whole.
 
-A file for each rank is a valid save, and a rank that pickles its part cannot tell yet whether the others will. So the
-ranks count their pickled parts in the store, and a process whose parts have no counterparts ends as a failure.
+A file for each rank is a valid save. So before `torch.save` opens a file for parts, the ranks that hold the other parts
+meet in the job's store and compare their paths. The store serves, unlike a collective, when a rank never comes, and
+after `destroy_process_group`.
 """
 
+import io
 import os
-import sys
 import time
-import warnings
-from contextlib import suppress
-from multiprocessing.util import Finalize
+import traceback
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from domino.group import Group
+from domino.models import agreement
 from domino.models.parts import is_cut
-from domino.private import default_store
+from domino.private import before_torch_save, default_store
 
-PATIENCE_S = 60  # how long a process that is ending waits for the others to save their parts
-ADVICE = "Call domino.full_state_dict(model) on every rank and save that, or use torch.distributed.checkpoint"
+# A rank waits this long where no mistake is likely: for the first rank, or after a save that all ranks took part in.
+LONG_PATIENCE_S = 600
+ADVICE = (
+    "Call domino.full_state_dict(model) on every rank and save that on one, or use torch.distributed.checkpoint, or "
+    "have every rank torch.save to a path with its rank in it"
+)
+# The modules that may pickle a part. Asynchronous checkpoints send theirs to another process.
+_PICKLERS = ("torch.serialization", "multiprocessing.reduction", "copy")
 
-pickled_a_part = False  # whether this process has pickled a part since the last call of a model
-_stores: dict[tuple[int, ...], Any] = {}  # by a TP group's ranks; a script may save after destroy_process_group
-_counts: dict[tuple[int, ...], tuple[Any, int]] = {}  # the store and this rank, by the ranks that share a saved tensor
+Ranks = tuple[int, ...]
+_stores: dict[Ranks, tuple[Any, int]] = {}  # the store and this rank, by a TP group's ranks
 
 
 def place(x: DTensor) -> tuple[Any, ...]:
@@ -34,67 +42,94 @@ def place(x: DTensor) -> tuple[Any, ...]:
 
 
 def watch(group: Group) -> None:
-    """Has the parts on this TP group counted whenever they are pickled."""
+    """Has the parts on this TP group checked whenever they are saved."""
     if group.size > 1:
-        _stores[group.ranks] = default_store()
+        _stores[group.ranks] = default_store(), group.ranks[group.rank]
 
 
-def count_pickled_parts() -> None:
-    """Wraps DTensor's pickling, which any part passes through: a weight, a copy of one, or an optimizer's moment."""
+def guard_pickling() -> None:
+    """Checks each `torch.save`, and refuses parts to other picklers, whose files cannot be known."""
     original = DTensor.__reduce_ex__
 
     def reduce(self: DTensor, protocol: Any) -> Any:
-        if is_cut(self) and (coordinate := self.device_mesh.get_coordinate()):
-            last_axis = tuple(self.device_mesh.mesh[tuple(coordinate[:-1])].tolist())
-            if last_axis in _stores:
-                _count(self, _stores[last_axis])
-                warnings.warn(
-                    f"this saves only this rank's part, so every rank must save a file of its own. Or else: {ADVICE}",
-                    stacklevel=1,
-                )
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        if _tp_ranks(self) in _stores and not any(name in _PICKLERS for name in callers):
+            raise ValueError(f"pickling this tensor would keep only this rank's part of it. {ADVICE}")
         return original(self, protocol)
 
     DTensor.__reduce_ex__ = reduce  # type: ignore[assignment, method-assign]
+    before_torch_save(_check_save)
 
 
-def forget() -> None:
-    """Starts the counts again, because the caller is about to raise an error about the parts that were saved."""
-    for holders, (store, rank) in _counts.items():
-        store.set(_key(holders, rank), "0")
+def _tp_ranks(x: Any) -> Ranks:
+    """Returns the ranks along the last axis of a part's mesh, and none for anything but a part."""
+    if is_cut(x) and (coordinate := x.device_mesh.get_coordinate()):
+        return tuple(x.device_mesh.mesh[tuple(coordinate[:-1])].tolist())
+    return ()
 
 
-def _key(holders: tuple[int, ...], rank: int) -> str:
-    return f"domino/{holders}/parts saved by {rank}"
+def _holders(part: DTensor) -> Ranks:
+    """Returns the ranks whose parts make up the whole tensor, together with this one."""
+    axes = zip(part.device_mesh.get_coordinate() or (), part.placements)
+    along_cuts = tuple(index if placement.is_replicate() else slice(None) for index, placement in axes)
+    return tuple(part.device_mesh.mesh[along_cuts].flatten().tolist())
 
 
-def _count(part: DTensor, store: Any) -> None:
-    global pickled_a_part
-    pickled_a_part = True
-    grid, coordinate = part.device_mesh.mesh, tuple(part.device_mesh.get_coordinate() or ())
-    along_cuts = tuple(
-        index if each.is_replicate() else slice(None) for index, each in zip(coordinate, part.placements)
-    )
-    holders, rank = tuple(grid[along_cuts].flatten().tolist()), int(grid[coordinate])
-    if not _counts:  # unlike atexit, this also runs in the processes that multiprocessing forks
-        Finalize(None, _fail_if_parts_are_missing, exitpriority=-1000)
-    _counts[holders] = store, rank
-    with suppress(dist.DistError):  # the store may have ended with the first rank
-        store.add(_key(holders, rank), 1)
+def _check_save(saved: Any, file: Any, pickle_module: Any, protocol: int) -> None:
+    """Refuses a save of parts, be they weights, copies of them or an optimizer's moments, that would lose some."""
+    found: dict[Ranks, tuple[Any, int]] = {}
+
+    class Finder(pickle_module.Pickler):
+        def persistent_id(self, x: Any) -> str | None:
+            if (ranks := _tp_ranks(x)) in _stores:
+                found[_holders(x)] = _stores[ranks]
+            return "left out" if isinstance(x, Tensor) or torch.is_storage(x) else None
+
+    Finder(io.BytesIO(), protocol).dump(saved)
+    name = file if isinstance(file, os.PathLike) else getattr(file, "name", file)
+    path = os.fsencode(os.path.realpath(name)) if isinstance(name, str | os.PathLike) else b""
+    for holders in sorted(found, key=len, reverse=True):
+        store, rank = found[holders]
+        try:
+            paths = _meet(dist.PrefixStore(f"domino/{holders}/saves", store), holders, rank, path)
+        except dist.DistError:  # without torchrun, the store ends with rank 0
+            if 0 not in holders:
+                return
+            paths = None
+        if paths is None:
+            raise ValueError(
+                f"rank {rank} was about to save only its own part of the tensors that ranks {list(holders)} share, and "
+                f"the others did not come to save theirs. Nothing was written. {ADVICE}"
+            )
+        if shared := next((each for each in paths if each and paths.count(each) > 1), None):
+            raise ValueError(
+                f"several ranks were about to save their parts to {os.fsdecode(shared)}, where one would overwrite "
+                f"the others. Nothing was written. {ADVICE}"
+            )
 
 
-def _fail_if_parts_are_missing() -> None:
-    deadline = time.monotonic() + PATIENCE_S
-    for holders, (store, rank) in _counts.items():
-        with suppress(dist.DistError):  # the store may have ended with the first rank, which has made its own check
-            saved = store.add(_key(holders, rank), 0)
-            while missing := [other for other in holders if store.add(_key(holders, other), 0) < saved]:
-                if time.monotonic() > deadline:
-                    print(
-                        f"rank {rank} saved its part of a state_dict(), but ranks {missing} did not save theirs within "
-                        f"{PATIENCE_S} s of its end, so the file is incomplete. {ADVICE}",
-                        file=sys.stderr,
-                        flush=True,
-                    )
-                    sys.stdout.flush()
-                    os._exit(1)  # an exception at this point would leave the exit status at 0
-                time.sleep(0.05)
+def _meet(store: Any, holders: Ranks, rank: int, path: bytes) -> list[bytes] | None:
+    """Returns every holder's path, or None if some did not come in time. Those who came get the same answer."""
+    turn = int(store.compare_set("turn", "", "0"))
+    keys, verdict = [f"{turn}/{each}" for each in holders], f"{turn}/verdict"
+    first = rank == min(holders)
+    patience = agreement.PATIENCE_S if first and not store.check(["have met"]) else LONG_PATIENCE_S
+    store.set(f"{turn}/{rank}", path)
+    all_came = _wait(lambda: store.check(keys), patience)
+    met = store.compare_set(verdict, "", "met" if all_came else "missed") == b"met"
+    store.compare_set("turn", str(turn), str(turn + 1))
+    if not met:
+        return None
+    store.set("have met", "yes")
+    paths = [store.get(key) for key in keys]
+    store.add(f"{turn}/left", 1)
+    if first:  # the store may end with this rank
+        _wait(lambda: store.add(f"{turn}/left", 0) == len(holders), patience)
+    return paths
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (done := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return done

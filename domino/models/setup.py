@@ -89,4 +89,4 @@ def _prepare_pytorch() -> None:
     accept_parallel_models()
     optimizers.share_overflows()
     optimizers.guard_optimizers()
-    saved_parts.count_pickled_parts()
+    saved_parts.guard_pickling()

@@ -20,7 +20,7 @@ from domino.private import dtensor_like, foreach_mul_, foreach_norm
 
 
 def guard_saving(layout: Layout) -> None:
-    """Has the model load and save whole weights, and notice when ranks save or load a part as if it were the whole."""
+    """Has the model load and save whole weights, and refuse to save or load a part as if it were the whole."""
     layout.model.register_load_state_dict_pre_hook(_before_loading)
     saved_parts.watch(layout.group)
     for module in layout.model.modules():
@@ -48,7 +48,6 @@ def _before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: An
         if not isinstance(given, DTensor) and given.shape == parameter.shape:
             state[name] = cut_like(parameter, given)
     if parts and any(row[0] for row in exchange([foreign], layout.exact)):
-        saved_parts.forget()
         raise ValueError(
             "this state dict holds one rank's part of the weights, and another rank or layout was given it. Save "
             "domino.full_state_dict(model) in its place, or use torch.distributed.checkpoint"

@@ -1,22 +1,25 @@
 """Optimizers, loss scaling, checkpoints and loading, on parameters that are DTensors."""
 
 import copy
-import os
-import sys
+import io
+import pickle
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch import save as save_by_early_name
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import domino
 from domino.models import agreement, saved_parts
 from tests.models.compare import assert_close, assert_same_weights, assert_trains_alike, both, grid, shard_layers
 from tests.models.tiny import EVEN, build, padded_loss, tokens, with_lora
-from tests.ranks import CONTEXT
+from tests.trainer.jobs import Processes
 
 slow = pytest.mark.slow
 OPTIMIZERS = {
@@ -150,20 +153,17 @@ def test_whole_weights_are_saved_and_loaded(on_ranks, tmp_path, world, names):
 def save_parts(folder):
     whole, model = both(partial(build, **EVEN))
     rank = dist.get_rank()
-    with pytest.warns(UserWarning, match="only this rank's part"):
-        torch.save(model.state_dict(), folder / f"{rank}.pt")
+    torch.save(model.state_dict(), folder / f"{rank}.pt")
     other = domino.parallelize(build(**EVEN), dist.group.WORLD)
     with pytest.raises(ValueError, match="another rank or layout"):
         other.load_state_dict(torch.load(folder / "0.pt"))
     other.load_state_dict(torch.load(folder / f"{rank}.pt"))
     assert_close(padded_loss(other), padded_loss(whole))
     if rank == 0:
-        torch.save(model.state_dict(), folder / "half.pt")
         with pytest.MonkeyPatch.context() as patch, pytest.raises(ValueError, match="call it on every rank"):
             patch.setattr(agreement, "PATIENCE_S", 0.01)
             model.save_pretrained(folder)
-    with pytest.raises(ValueError, match="only some ranks saved"):
-        padded_loss(model)
+    dist.barrier()
     model.save_pretrained(folder)
 
 
@@ -183,7 +183,6 @@ def stepped_mlp():
 def save_optimizer_parts(folder):
     (model, optimizer), rank = stepped_mlp(), dist.get_rank()
     torch.save(optimizer.state_dict(), folder / f"{rank}.pt")
-    model(torch.ones(2, 4))
     own, mixed = (torch.optim.AdamW(model.parameters()) for _ in range(2))
     own.load_state_dict(torch.load(folder / f"{rank}.pt"))
     for each in (optimizer, own):
@@ -194,36 +193,61 @@ def save_optimizer_parts(folder):
         each.load_state_dict(torch.load(folder / "0.pt"))
         with pytest.raises(ValueError, match="one rank's part of its state"):
             each.step()
-    if rank == 0:
-        torch.save(optimizer.state_dict(), folder / "half.pt")
-    with pytest.raises(ValueError, match="only some ranks saved"):
-        model(torch.ones(2, 4))
 
 
 def test_one_ranks_part_does_not_pass_for_the_optimizers_state(on_ranks, tmp_path):
     on_ranks(save_optimizer_parts, tmp_path)
 
 
-def save_and_end(rank, folder, savers):
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    model, _ = stepped_mlp()
+def save_wrongly(folder):
+    (model, optimizer), rank = stepped_mlp(), dist.get_rank()
+    kept, whole = folder / "kept.pt", domino.full_state_dict(model)
+    if rank == 0:
+        save_by_early_name(whole, kept)
+        (folder / "link.pt").symlink_to(kept)
+    dist.barrier()
+    halved = SimpleNamespace(weights=[x.half() for x in model.state_dict().values()])
+    for state in (model.state_dict(), optimizer.state_dict(), halved):
+        with pytest.raises(ValueError, match=r"to .*kept\.pt, where one would overwrite"):
+            save_by_early_name(state, folder / "link.pt" if rank else str(kept))
+        with pytest.raises(ValueError, match="only this rank's part"):
+            pickle.dumps(state)
+        for alone in range(2):
+            if rank == alone:
+                with pytest.MonkeyPatch.context() as patch, pytest.raises(ValueError, match="did not come"):
+                    patch.setattr(saved_parts, "LONG_PATIENCE_S", 0.01)
+                    torch.save(state, kept if alone else folder / "half.pt")
+            dist.barrier()
+    assert not (folder / "half.pt").exists()
+    torch.testing.assert_close(torch.load(kept), whole, rtol=0, atol=0)
+    with open(folder / f"{rank}.pt", "wb") as file:
+        torch.save(copy.copy(model.state_dict()), file)
+    model.load_state_dict(torch.load(folder / f"{rank}.pt"))
+    torch.save(model.state_dict(), io.BytesIO())
+    assert ForkingPickler.dumps(copy.copy(model[0].weight.detach().to("meta")))
+
+
+def test_a_save_that_would_lose_parts_is_refused_before_a_file_is_touched(on_ranks, tmp_path):
+    on_ranks(save_wrongly, tmp_path)
+
+
+def save_and_end(folder, savers):
+    dist.init_process_group("gloo")
+    (model, _), rank = stepped_mlp(), dist.get_rank()
     dist.barrier()
     dist.destroy_process_group()
-    if len(savers) == 1:
-        saved_parts.PATIENCE_S = 0.1
+    if savers == [0]:
+        agreement.PATIENCE_S = 0.1
     if rank in savers:
-        torch.save({name: x.half() for name, x in model.state_dict().items()}, folder / f"{rank}.pt")
+        torch.save(model.state_dict(), folder / f"{rank}.pt")
 
 
-@pytest.mark.parametrize(("savers", "statuses"), [([0], [1, 0]), ([0, 1], [0, 0])])
-def test_a_rank_that_alone_saves_its_part_ends_as_a_failure(tmp_path, savers, statuses):
-    ranks = [CONTEXT.Process(target=save_and_end, args=(rank, tmp_path, savers), daemon=True) for rank in range(2)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join(120)
-    assert [process.exitcode for process in ranks] == statuses
+@pytest.mark.parametrize(("savers", "statuses", "files"), [([0], [1, 0], 0), ([1], [0, 1], 0), ([0, 1], [0, 0], 2)])
+def test_a_save_as_a_programs_last_act_is_whole_or_fails(tmp_path, savers, statuses, files):
+    with Processes(tmp_path, 2, save_and_end, tmp_path, savers) as ranks:
+        assert ranks.wait() == statuses, ranks.output
+    assert ("did not come" in ranks.output) == any(statuses)
+    assert len(list(tmp_path.glob("*.pt"))) == files
 
 
 def from_meta(folder, family, lora):
