@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.ranks import preload_what_is_used, skip_disk_waits
+
 # Set before torch is imported. The tests' models are tiny, and a second thread only competes with other ranks.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The suite runs on CPUs on every machine, and Triton's kernels in its interpreter. benchmarks/gpu.py tests a GPU.
@@ -14,6 +16,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 # than cores that doubles the tests' time. Under this policy, which children inherit, waking threads do not pre-empt.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+skip_disk_waits()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -25,6 +28,15 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """The monitor's tests wait for timeouts. At the start, the other worker's ranks can use the core meanwhile."""
+    items.sort(key=lambda item: item.path.name != "test_watch.py")
+
+
+def pytest_collection_finish():
+    preload_what_is_used()
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -22,10 +22,33 @@ from datetime import timedelta
 from multiprocessing import connection, reduction
 
 CONTEXT = multiprocessing.get_context("forkserver")
-# A rank gets the caller's environment only after these are imported. So leave out whatever reads a variable on import
-# that a test sets, as the Hugging Face hub's client does.
-CONTEXT.set_forkserver_preload(["torch._dynamo", "pytest", "megatron.trainer.session", "megatron.trainer.main"])
+PRELOADED = ["torch._dynamo", "pytest", "megatron.trainer.session", "megatron.trainer.main"]
+# These take seconds to import, so the server has them too if the collected tests do.
+PRELOADED_IF_USED = ["peft", "transformers.modeling_utils", "domino.models", "torch.distributed.checkpoint.state_dict"]
+CONTEXT.set_forkserver_preload(PRELOADED)
 TIMEOUT_S = 300
+
+
+def preload_what_is_used():
+    """A rank gets the caller's environment only after these imports, so the hub's client does not see it."""
+    CONTEXT.set_forkserver_preload(PRELOADED + [name for name in PRELOADED_IF_USED if name in sys.modules])
+
+
+def skip_disk_waits():
+    """No test cuts the power, so none needs its thousands of small files on the disk before it goes on."""
+    os.fsync = os.fstat
+
+
+def prepare_rank(environment):
+    """Sets up a process that the server has just forked."""
+    import torch
+
+    os.environ.clear()
+    os.environ.update(environment)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    torch.set_num_threads(1)
+    skip_disk_waits()
+    gc.freeze()  # a collection would otherwise copy every page that is shared with the server
 
 
 class RankFailed(AssertionError):
@@ -109,19 +132,15 @@ class Ranks:
 
 
 def _serve(rank, world, folder, environment, timeout, pipe):
-    import torch
     import torch.distributed as dist
 
     for stream in (1, 2):
         handle = reduction.recv_handle(pipe)
         os.dup2(handle, stream)
         os.close(handle)
-    os.environ.clear()
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
-    os.environ.update(WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    torch.set_num_threads(1)
-    gc.freeze()  # a collection would otherwise copy every page that is shared with the server
+    prepare_rank(environment)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")  # the flight recorder takes a stack trace at each collective
     dist.init_process_group(
         "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world, timeout=timedelta(seconds=timeout)
     )

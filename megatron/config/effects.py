@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any, Literal
 
 Subject = Literal["tensors", "logits", "order", "nothing"]
@@ -30,7 +31,10 @@ class _Joined:
         self.sections = sections
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(next(section for section in self.sections if hasattr(section, name)), name)
+        for section in self.sections[:-1]:
+            if hasattr(section, name):
+                return getattr(section, name)
+        return getattr(self.sections[-1], name)
 
 
 def affecting(subject: Subject, *sections: Any) -> dict[str, Effect]:
@@ -39,11 +43,21 @@ def affecting(subject: Subject, *sections: Any) -> dict[str, Effect]:
     return {name: effect for name, effect in effects.items() if effect and effect.on == subject}
 
 
+@cache
+def _compared(subject: Subject, *kinds: type) -> dict[tuple[str, ...], Effect]:
+    """Returns the effects on this subject, by the names of the fields that are compared as one."""
+    effects = affecting(subject, *kinds)
+    return {
+        tuple(other for other in effects if effects[other] is effect) if effect.meaning else (name,): effect
+        for name, effect in effects.items()
+    }
+
+
 def meanings(subject: Subject, *sections: Any) -> dict[tuple[str, ...], Any]:
-    """What the fields that affect `subject` amount to here: `--ffn-hidden-size 128` equals a default of 128."""
-    flags, effects, found = _Joined(*sections), affecting(subject, *sections), {}
-    for name, effect in effects.items():
-        names = tuple(other for other in effects if effects[other] is effect) if effect.meaning else (name,)
-        if effect.when(flags):
-            found[names] = effect.meaning(flags) if effect.meaning else getattr(flags, name)
-    return found
+    """Returns what the fields that affect `subject` amount to here: `--ffn-hidden-size 128` equals a default of 128."""
+    flags = _Joined(*sections)
+    return {
+        names: effect.meaning(flags) if effect.meaning else getattr(flags, names[0])
+        for names, effect in _compared(subject, *map(type, sections)).items()
+        if effect.when(flags)
+    }

@@ -17,7 +17,7 @@ from megatron.trainer.main import main
 
 SHAPE = "--num-layers 2 --hidden-size 24 --num-attention-heads 6 --max-position-embeddings 12"
 RUN = (
-    "--seq-length 12 --micro-batch-size 2 --global-batch-size 12 --train-iters 4 --lr 0.01 --lr-warmup-iters 1 "
+    "--seq-length 12 --micro-batch-size 6 --global-batch-size 12 --train-iters 4 --lr 0.01 --lr-warmup-iters 1 "
     "--mock-data --eval-iters 0"
 )
 TOKENS = "--tokenizer-type NullTokenizer --vocab-size 50"
@@ -26,6 +26,7 @@ LLAMA_STYLE = (
     "--swiglu --ffn-hidden-size 20 --normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
     "--group-query-attention --num-query-groups 3 --untie-embeddings-and-output-weights"
 )
+ANY_LAYOUT = "--micro-batch-size 2"  # the global batch then divides among three replicas, or fills a deep pipeline
 NO_DROPOUT = "--attention-dropout 0 --hidden-dropout 0"
 
 

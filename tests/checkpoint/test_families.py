@@ -143,7 +143,7 @@ def random_model(name, folder):
 
 
 def one_pass(*flags):
-    with loaded(RUN, TOKENS, "--global-batch-size 2", *flags) as engine:
+    with loaded(RUN, TOKENS, "--micro-batch-size 2 --global-batch-size 2", *flags) as engine:
         loss = engine.backward([Batch(IDS, LABELS, torch.ones(IDS.shape), torch.arange(12).expand(2, 12))], 0)
         return engine.logits(IDS), loss, engine.gradients()
 
@@ -151,7 +151,7 @@ def one_pass(*flags):
 def packed_loss(*flags):
     """The loss of rows that each hold two documents, of 5 and 7 tokens."""
     starts = torch.tensor([0] * 5 + [5] * 7).expand(2, 12)
-    with loaded(RUN, TOKENS, "--global-batch-size 2 --reset-attention-mask", *flags) as engine:
+    with loaded(RUN, TOKENS, "--micro-batch-size 2 --global-batch-size 2 --reset-attention-mask", *flags) as engine:
         return engine.backward([Batch(IDS, LABELS, torch.ones(IDS.shape), torch.arange(12).expand(2, 12), starts)], 0)
 
 

@@ -213,8 +213,8 @@ def test_legacy_stages_chunks_and_experts_are_renumbered(tmp_path, tp, chunks, e
     assert_same(tensors(tmp_path / "run"), {("weight", name): tensor for name, tensor in weights.items()})
 
 
-def test_fully_reshardable_state_of_unstacked_layers(tmp_path):
-    weights = random_weights(tmp_path / "shapes")
+def unstacked(weights):
+    """Returns the weights by their names in a torch_dist checkpoint whose layers differ."""
     theirs = {"embedding.word_embeddings.weight": weights["embedding.weight"]}
     theirs["decoder.final_layernorm.weight"] = weights["final_norm.weight"]
     for layer in range(4):
@@ -222,6 +222,12 @@ def test_fully_reshardable_state_of_unstacked_layers(tmp_path):
         for n in (1, 2) if layer % 2 == 0 else ():
             held[f"mlp.experts.experts.linear_fc{n}.weight"] = torch.stack([held.pop(f"{n}/{e}") for e in range(4)])
         theirs |= {f"decoder.layers.{layer}.{name}": tensor for name, tensor in held.items()}
+    return theirs
+
+
+def test_fully_reshardable_state_of_unstacked_layers(tmp_path):
+    weights = random_weights(tmp_path / "shapes")
+    theirs = unstacked(weights)
     kinds = {"param": ("master", 2), "exp_avg": ("exp_avg", 4), "exp_avg_sq": ("exp_avg_sq", 8)}
     state = {
         f"chained_{int('experts.experts' in name)}.optimizer.state.{kind}.{name}": tensor * factor

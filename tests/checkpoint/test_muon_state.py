@@ -6,8 +6,8 @@ import torch.distributed.checkpoint as dcp
 
 from megatron.errors import UserError
 from megatron.tools.selfcheck.compare import FAMILIES
-from tests.checkpoint.runs import GPT, NO_DROPOUT, assert_same, curve, keeping, tensors, train
-from tests.checkpoint.test_megatron import common, megatron_layer, random_weights
+from tests.checkpoint.runs import ANY_LAYOUT, GPT, NO_DROPOUT, assert_same, curve, keeping, tensors, train
+from tests.checkpoint.test_megatron import common, random_weights, unstacked
 from tests.checkpoint.test_resume import MOE, SPARSE, TP2
 
 MUON = "--optimizer muon"
@@ -28,7 +28,7 @@ STAGES = "--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout"
     ids=["dense", "moe", "predicting"],
 )
 def test_a_resume_in_another_layout_continues_the_curve(on_ranks, tmp_path, model, layouts):
-    flags = (GPT, MUON, model, NO_DROPOUT, f"--fp64 --train-iters {len(layouts)}")
+    flags = (GPT, ANY_LAYOUT, MUON, model, NO_DROPOUT, f"--fp64 --train-iters {len(layouts)}")
     on_ranks(1, train, *flags, *keeping(tmp_path / "whole", 1))
     for step, (world, layout) in enumerate(layouts, 1):
         on_ranks(world, train, *flags, layout, *keeping(tmp_path / "moved"), "--exit-interval 1")
@@ -53,13 +53,7 @@ def test_another_optimizer_does_not_resume(tmp_path, saved, wanted):
 
 def test_megatrons_momentum_is_read_beside_adams_moments(tmp_path):
     weights = random_weights(tmp_path / "shapes")
-    theirs = {"embedding.word_embeddings.weight": weights["embedding.weight"]}
-    theirs["decoder.final_layernorm.weight"] = weights["final_norm.weight"]
-    for layer in range(4):
-        held = megatron_layer(weights, layer, 0, 1, range(4), "{n}/{e}")
-        for n in (1, 2) if layer % 2 == 0 else ():
-            held[f"mlp.experts.experts.linear_fc{n}.weight"] = torch.stack([held.pop(f"{n}/{e}") for e in range(4)])
-        theirs |= {f"decoder.layers.{layer}.{name}": tensor for name, tensor in held.items()}
+    theirs = unstacked(weights)
 
     def state(name, tensor, momentum):
         kinds = [momentum] if tensor.dim() > 1 and "embedding" not in name else ["exp_avg", "exp_avg_sq"]

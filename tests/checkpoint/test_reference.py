@@ -15,10 +15,17 @@ SPLITS = ("none", "batch", "seq")
 DENSE = [(1, "--tensor-model-parallel-size 1")]
 DENSE += [(2, f"--tensor-model-parallel-size 2 --input-split-dim {split}") for split in SPLITS]
 SPARSE = [(ep, f"--expert-model-parallel-size {ep} --input-split-dim {split}") for ep in (1, 2) for split in SPLITS]
+# Each model runs in every layout. Another format of one only changes how whole and cut weights are loaded.
+FORMATS = [("gpt-2023", ""), ("llama-2025-bf16", ""), ("gpt", "--load torch_tp2"), ("llama", "--load torch_tp2")]
 CHECKPOINTS = [
-    *[(model, "", *layout) for model in ("gpt", "llama", "gpt-2023", "llama-2025-bf16") for layout in DENSE],
-    *[(model, "--load torch_tp2", *layout) for model in ("gpt", "llama") for layout in DENSE],
+    *[(model, "", *layout) for model in ("gpt", "llama") for layout in DENSE],
+    *[(*stored, *layout) for index, stored in enumerate(FORMATS) for layout in (DENSE[0], DENSE[2 + index % 2])],
     *[("moe", "", *layout) for layout in SPARSE],
+]
+# A variant runs in both kinds of slices, and with its experts on one rank and on two. Unsplit is the same code.
+VARIANTS = [
+    *[(False, number, *layout) for number in range(8) for layout in DENSE[2:]],
+    *[(True, number, *SPARSE[index]) for number in range(6) for index in ((1, 5), (2, 4))[number % 2]],
 ]
 
 
@@ -56,11 +63,7 @@ def test_logits_and_ten_iterations(reference, on_ranks, tmp_path, model, load, w
     assert norm == pytest.approx(expected["weights_l2_after"], rel=NORM)
 
 
-@pytest.mark.parametrize(
-    ("sparse", "number", "world", "layout"),
-    [(False, n, *layout) for n in range(8) for layout in DENSE]
-    + [(True, n, *layout) for n in range(6) for layout in SPARSE],
-)
+@pytest.mark.parametrize(("sparse", "number", "world", "layout"), VARIANTS)
 def test_variants(reference, on_ranks, tmp_path, sparse, number, world, layout):
     variants = [
         v for v in json.loads((reference / "models/variants.json").read_text()) if (v["model"] == "moe") == sparse

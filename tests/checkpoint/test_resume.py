@@ -7,6 +7,7 @@ from megatron.checkpoint import open_checkpoint
 from megatron.errors import UserError
 from megatron.tools.selfcheck.compare import DELTA_NET, MAMBA
 from tests.checkpoint.runs import (
+    ANY_LAYOUT,
     GPT,
     LLAMA_STYLE,
     NO_DROPOUT,
@@ -50,7 +51,7 @@ def test_resuming_is_bit_identical_with_dropout(on_ranks, tmp_path, extra):
     ],
 )
 def test_a_hybrid_model_resumes_in_another_layout_and_spelling(on_ranks, tmp_path, first, later):
-    flags = GPT, NO_DROPOUT, DELTA_NET, MAMBA, "--fp64 --global-batch-size 4 --train-iters 2"
+    flags = GPT, NO_DROPOUT, DELTA_NET, MAMBA, "--fp64 --micro-batch-size 2 --global-batch-size 4 --train-iters 2"
     on_ranks(2, train, *flags, first, TP2, *keeping(tmp_path / "whole"))
     on_ranks(2, train, *flags, first, TP2, *keeping(tmp_path / "broken"), "--exit-interval 1")
     on_ranks(2, train, *flags, later, "--zero-stage 3", *keeping(tmp_path / "broken"))
@@ -91,7 +92,7 @@ SPARSE = [
     ("model", "layouts"), [("", DENSE), (LLAMA_STYLE, DENSE), (MOE, SPARSE)], ids=["gpt", "llama", "moe"]
 )
 def test_a_checkpoint_moves_from_layout_to_layout(on_ranks, tmp_path, model, layouts):
-    flags = (GPT, model, NO_DROPOUT, f"--fp64 --train-iters {len(layouts)}")
+    flags = (GPT, ANY_LAYOUT, model, NO_DROPOUT, f"--fp64 --train-iters {len(layouts)}")
     on_ranks(1, train, *flags, *keeping(tmp_path / "whole", 1))
     for step, (world, layout) in enumerate(layouts, 1):
         on_ranks(world, train, *flags, layout, *keeping(tmp_path / "moved"), "--exit-interval 1")

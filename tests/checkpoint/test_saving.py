@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import posix
 import random
 import re
 import shutil
@@ -244,7 +245,7 @@ def snapshots_at_every_step(root):
     saver, _ = saver_at(root / "run", retain=100)
     save(saver, torch.empty(10), 1)
     finished, taken, log = 1, [], []
-    real = {name: getattr(os, name) for name in ("rename", "replace", "unlink", "rmdir", "fsync")}
+    real = {name: getattr(posix, name) for name in ("rename", "replace", "unlink", "rmdir", "fsync")}
 
     def watched(name):
         def call(*args, **kwargs):

@@ -22,7 +22,7 @@ from tests.checkpoint.runs import GPT, TOKENS, curve, keeping, names, train, wor
 from tests.checkpoint.tokenizer_zoo import PROSE
 from tests.trainer import jobs
 
-JOB = f"{GPT} --num-layers 1 --global-batch-size 2 --train-iters 6 --lr-warmup-iters 2"
+JOB = f"{GPT} --num-layers 1 --micro-batch-size 2 --global-batch-size 2 --train-iters 6 --lr-warmup-iters 2"
 ROPE = "--position-embedding-type rope --rotary-base 50 --use-rope-scaling --norm-epsilon 0.1 --disable-bias-linear"
 
 

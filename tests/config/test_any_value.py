@@ -111,6 +111,7 @@ def _hung(*_):
 
 def _prepare():
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+    import_module("huggingface_hub.constants").HF_HUB_OFFLINE = True  # it may have read the variable already
     signal.signal(signal.SIGALRM, _hung)
     Path("ids.txt").write_text("1 2 3 10 11 12 20 21 22\n" * 8)
     preprocess_data.main(f"--input ids.txt --output-prefix data/x {NULL}".split())

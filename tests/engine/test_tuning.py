@@ -103,12 +103,15 @@ def test_auto_may_choose_pairs_and_a_checkpoint_keeps_them(ranks, tmp_path):
     assert curve(tmp_path / "auto") == curve(tmp_path / "fixed")
 
 
-def compare(argv, limits=()):
-    """Steps are real and their times scripted. With `limits`, gloo groups stand in for NCCL's."""
-    step, make, used, made = Trials.step, dist.new_subgroups_by_enumeration, {}, {}
+def compare(argv, limits=(), every_step=False):
+    """Times are scripted, and each setting's first step is real. With `limits`, gloo groups stand in for NCCL's."""
+    step, make, used, made, stepped = Trials.step, dist.new_subgroups_by_enumeration, {}, {}, set()
 
     def scripted(trials, setting):
-        step(trials, setting)
+        if setting not in stepped:
+            step(trials, setting)
+        if not every_step:
+            stepped.add(setting)
         with trials.under(setting):
             used[setting.max_ctas] = trials.mesh.tp.process_group or trials.mesh.ep.process_group
         if setting.compression:
@@ -132,7 +135,7 @@ def compare(argv, limits=()):
 
 def test_compare_splits_prints_a_table_and_writes_nothing(ranks, tmp_path):
     argv = flags(tmp_path, *TP2, "--tensorboard-dir", tmp_path / "events", "--overlap-trace", tmp_path / "trace.json")
-    first, second = ranks.run(compare, [*argv, *SMALLER])
+    first, second = ranks.run(compare, [*argv, *SMALLER], (), True)
     cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in first.splitlines() if line.startswith("|")]
     assert [(row[0], row[1], row[4].split()[0]) for row in cells[2:]] == [
         ("unsplit, no communication", "6,000.0", "100%"),

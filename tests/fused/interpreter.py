@@ -1,5 +1,8 @@
 """Triton's interpreter, with a GPU's rounding."""
 
+import inspect
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -23,5 +26,17 @@ def convert(values, source, target, rounding):
     return bits.view(f"u{bits.itemsize}").reshape(values.shape)
 
 
+@cache
+def builtins_of(package):
+    return [name for name, member in inspect.getmembers(package) if interpreter.tl.core.is_builtin(member)]
+
+
+def patch_builtins(package, builder, scope):
+    """The interpreter's own searches the whole language at each call of a function, which is a third of its time."""
+    for name in builtins_of(package):
+        if interpreter.tl.core.is_builtin(member := getattr(package, name)):
+            interpreter._patch_attr(package, name, member, builder, scope)
+
+
 def round_as_a_gpu_does():
-    interpreter._convert_float = convert
+    interpreter._convert_float, interpreter._patch_builtin = convert, patch_builtins

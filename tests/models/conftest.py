@@ -3,8 +3,9 @@ import pytest
 from tests.ranks import Ranks
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def pool():
+    """It ends with this folder's tests, since each group that they leave behind wakes a hundred times a second."""
     worlds = {}
     yield worlds
     for ranks in worlds.values():
@@ -13,7 +14,7 @@ def pool():
 
 @pytest.fixture
 def on_ranks(pool):
-    """Runs a function on ranks that are kept between tests, since each takes seconds to import transformers."""
+    """Runs a function on ranks that are kept between tests."""
 
     def run(function, *args, world=2):
         if world not in pool or pool[world].closed:

@@ -1,6 +1,5 @@
 """Small jobs on real processes, started with no launcher, so that rank 0 hosts the store and nothing cleans up."""
 
-import gc
 import json
 import os
 import secrets
@@ -11,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tests.ranks import CONTEXT
+from tests.ranks import CONTEXT, prepare_rank
 
 TINY = shlex.split(
     "--num-layers 2 --hidden-size 16 --num-attention-heads 4 --seq-length 8 --max-position-embeddings 8 "
@@ -64,7 +63,6 @@ class Processes:
         self.log = Path(folder) / f"log-{time.monotonic_ns()}"
         self.log.touch()
         env = os.environ | {"WORLD_SIZE": str(world), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        env.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         self.ranks = [
             CONTEXT.Process(target=_rank, args=(env | {"RANK": str(rank)}, self.log, body, args))
             for rank in range(world)
@@ -129,12 +127,7 @@ def _train(argv, fault):
 
 
 def _rank(env, log, body, args):
-    import torch
-
-    os.environ.clear()
-    os.environ.update(env)
-    torch.set_num_threads(1)
-    gc.freeze()  # a collection would otherwise copy every page that is shared with the server
+    prepare_rank(env)
     with open(log, "a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
