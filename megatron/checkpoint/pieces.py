@@ -155,8 +155,12 @@ def fill(wanted: Iterable[tuple[Stored, Shard]]) -> None:
         for piece, box, target in copies[blob]:
             target.copy_(piece.view(values)[box])
 
+    jobs = [*reads, *(partial(copy, blob) for blob in copies)]
+    if len(jobs) == 1:  # starting a thread takes longer than reading a small tensor
+        jobs[0]()
+        return
     with ThreadPoolExecutor(READERS) as pool:
-        list(pool.map(operator.call, [*reads, *(partial(copy, blob) for blob in copies)]))
+        list(pool.map(operator.call, jobs))
 
 
 def _box(low: Sequence[int], high: Sequence[int], origin: Shape) -> tuple[slice, ...]:

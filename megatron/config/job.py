@@ -42,8 +42,9 @@ class Config:
 
     @property
     def flags(self) -> dict[str, Any]:
-        """The fields of all sections."""
-        return {name: value for part in SECTIONS for name, value in dataclasses.asdict(getattr(self, part)).items()}
+        """Returns the fields of all sections."""
+        sections = (getattr(self, part) for part in SECTIONS)
+        return {each.name: getattr(section, each.name) for section in sections for each in dataclasses.fields(section)}
 
     @property
     def own_code(self) -> bool:
