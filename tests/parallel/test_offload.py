@@ -24,6 +24,7 @@ NAMED = f"{ANY_SIZE} --fine-grained-activation-offloading --offload-modules"
 ALL_NAMED = f"{NAMED} attn_norm qkv_linear core_attn attn_proj mlp_norm expert_fc1 moe_act"
 FULL, PAIRED, SEQ = "--recompute-granularity full", "--pair-micro-batches on", SPLITS["seq2"]
 EXPERTS = "--num-experts 5 --moe-aux-loss-coeff 0.1"
+MODULES = "--recompute-granularity selective --recompute-modules"
 INTERLEAVED = f"{PP} 2 --num-layers-per-virtual-pipeline-stage 1"
 JOBS = [
     f"{LAYERS} {TP} 2 {LLAMA} --sequence-parallel {PAIRED}",
@@ -33,6 +34,8 @@ JOBS = [
     f"{LAYERS} {PP} 2 --pipeline-schedule zero-bubble {FAMILIES['Qwen3.5']}",
     f"{ANY_SIZE} --checkpoint-in-cpu {FULL} {TP} 2 --activation-sharding hidden {PAIRED}",
     f"{LAYERS} {FULL} --recompute-method block --zero-stage 2 {FAMILIES['Granite 4']} --layer-mixers M*M*",
+    f"{ALL_NAMED} {TP} 2 {EXPERTS} {MODULES} layernorm moe_act core_attn",
+    f"{ANY_SIZE} --checkpoint-in-cpu {FULL} --keep-attention-output {CP} 2",
     f"{NAMED} fused_group_mlp {TP} 2 --sequence-parallel {EP} 2 {ETP} 1 {EXPERTS} --recompute-activations",
 ]
 
@@ -120,6 +123,9 @@ def moved_planned_and_peak(case, mesh):
         f"{NAMED} attn_norm mlp_norm --recompute-activations",
         f"{NAMED} core_attn {SEQ}",  # keys that two slices save move once
         f"{NAMED} qkv_linear mlp_norm --activation-offload-fraction 0.5",
+        f"{ALL_NAMED} {EXPERTS} {MODULES} moe_act layernorm",
+        f"{LAYERS} {MODULES} mlp",
+        f"{ANY_SIZE} --checkpoint-in-cpu {FULL} --keep-attention-output",
         f"{LAYERS} {LLAMA}",  # RoPE's tables are saved too, and stay
         f"{ANY_SIZE} --checkpoint-in-cpu {FULL} --recompute-num-layers 2 --num-layers 6",
     ],
