@@ -1,7 +1,7 @@
 """What a flag affects. Resumes and exports compare models by these records, and keep no lists of their own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from functools import cache
 from typing import Any, Literal
 
@@ -31,10 +31,11 @@ class _Joined:
         self.sections = sections
 
     def __getattr__(self, name: str) -> Any:
-        for section in self.sections[:-1]:
-            if hasattr(section, name):
-                return getattr(section, name)
-        return getattr(self.sections[-1], name)
+        for section in self.sections:
+            if (value := getattr(section, name, MISSING)) is not MISSING:
+                setattr(self, name, value)  # so that the next read needs no search
+                return value
+        raise AttributeError(name)
 
 
 def affecting(subject: Subject, *sections: Any) -> dict[str, Effect]:

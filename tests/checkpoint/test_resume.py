@@ -24,7 +24,7 @@ TP2 = "--tensor-model-parallel-size 2"
 FP16 = "--fp16 --initial-loss-scale 1048576 --loss-scale-window 2 --train-iters 8"
 MOE = (
     f"{LLAMA_STYLE} --num-layers 4 --num-experts 3 --moe-aux-loss-coeff 0.1 --moe-shared-expert-intermediate-size 8 "
-    "--moe-router-score-function sigmoid --moe-router-enable-expert-bias"
+    f"--moe-router-score-function sigmoid --moe-router-enable-expert-bias {ANY_LAYOUT}"
 )
 
 
@@ -62,18 +62,18 @@ def test_a_hybrid_model_resumes_in_another_layout_and_spelling(on_ranks, tmp_pat
 DENSE = [
     (2, TP2),
     (3, "--tensor-model-parallel-size 3 --no-fused-qkv"),
-    (3, ""),
+    (3, ANY_LAYOUT),
     (2, "--context-parallel-size 2"),
     (2, f"{TP2} --sequence-parallel"),
-    (3, "--zero-stage 1"),
+    (3, f"{ANY_LAYOUT} --zero-stage 1"),
     (2, f"{TP2} --activation-sharding hidden"),
     (2, "--zero-stage 2 --async-save"),
     (4, f"{TP2} --context-parallel-size 2"),
-    (3, "--zero-stage 3"),
-    (4, "--spmd-2d-sharding 2"),
+    (3, f"{ANY_LAYOUT} --zero-stage 3"),
+    (4, f"{ANY_LAYOUT} --spmd-2d-sharding 2"),
     (2, "--pipeline-model-parallel-size 2"),
     (2, "--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout E||tt|L"),
-    (3, "--pipeline-model-parallel-size 3 --account-for-loss-in-pipeline-split"),
+    (3, f"{ANY_LAYOUT} --pipeline-model-parallel-size 3 --account-for-loss-in-pipeline-split"),
     (1, ""),
 ]
 SPARSE = [
@@ -92,7 +92,7 @@ SPARSE = [
     ("model", "layouts"), [("", DENSE), (LLAMA_STYLE, DENSE), (MOE, SPARSE)], ids=["gpt", "llama", "moe"]
 )
 def test_a_checkpoint_moves_from_layout_to_layout(on_ranks, tmp_path, model, layouts):
-    flags = (GPT, ANY_LAYOUT, model, NO_DROPOUT, f"--fp64 --train-iters {len(layouts)}")
+    flags = (GPT, model, NO_DROPOUT, f"--fp64 --train-iters {len(layouts)}")
     on_ranks(1, train, *flags, *keeping(tmp_path / "whole", 1))
     for step, (world, layout) in enumerate(layouts, 1):
         on_ranks(world, train, *flags, layout, *keeping(tmp_path / "moved"), "--exit-interval 1")

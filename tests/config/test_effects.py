@@ -98,12 +98,12 @@ def test_other_words_for_the_same_model_are_no_difference(model, moe, flags):
 def test_a_flag_that_start_up_lists_as_ignored_is_no_difference(model):
     sizes = " ".join(f"--{name.replace('_', '-')} {size}" for name, size in SIZES.items())
     job = parse(f"{sizes} {model} --padded-vocab-size 16 --micro-batch-size 1 --train-iters 1 --lr 1".split())
-    tried = 0
-    for each in (each for each in FLAGS if each.name in idle_fields(job)):
+    tried, idle, lost = 0, idle_fields(job), _lost(job.model, job.moe)
+    for each in (each for each in FLAGS if each.name in idle):
         for value in other_values(each, job.flags[each.name]):
             if each.name in idle_fields(other := job.replace(**{each.name: value})):
                 assert compared(job.model, job.moe, **{each.name: value}) == ([], []), each.option
-                assert _lost(other.model, other.moe) == _lost(job.model, job.moe), each.option
+                assert _lost(other.model, other.moe) == lost, each.option
                 tried += 1
     assert tried > 10
 
