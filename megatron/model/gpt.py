@@ -44,12 +44,15 @@ class Auxiliary(Protocol):
     size: int
 
     def open(self, layers: range, batch: Batch, scale: Tensor) -> Any:
-        """Its part in a stage's forward pass, or None. That ends with `close(totals)`; one TP rank gets the totals."""
+        """Returns this loss's part in a stage's forward pass, or None.
+
+        The part ends with `close(totals)`, and one TP rank gets the totals.
+        """
 
     def after_update(self, totals: Tensor, skip: Tensor) -> None: ...
 
     def report(self, totals: list[float], micro_batches: int) -> tuple[dict[str, float], dict[str, Any]]:
-        """Its losses by name, without their coefficients, and any other fields of the step's record."""
+        """Returns the losses by name, without their coefficients, and any other fields of the step's record."""
 
 
 class GPT(nn.Module):

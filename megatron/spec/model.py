@@ -200,7 +200,7 @@ class HeadSpec:
         return Counter(TP=self.norm.size * ((workload.sharding != "none") + again))
 
     def chunk(self, workload: Workload) -> int:
-        """0 if a slice's logits are computed at once."""
+        """Returns the tokens in a chunk of the logits, or 0 if a slice's logits are computed at once."""
         tokens = self.chunk_tokens(workload.config.compute.logits_chunk_size, workload.layout.tp)
         return tokens if workload.tokens / workload.slices > tokens else 0
 
