@@ -17,6 +17,8 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 skip_disk_waits()
+# Hypothesis parses the source for constants and keeps them here, where ranks in scratch folders find them too.
+os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(Path(__file__).parents[1] / ".hypothesis"))
 
 
 @pytest.hookimpl(wrapper=True)
