@@ -20,10 +20,11 @@ from domino.tuner import timed
 from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.engine.auto_split import race
-from megatron.engine.trials import can_pair, candidates, with_pairs
+from megatron.engine.trials import candidates, with_pairs
 from megatron.errors import UserError
 from megatron.launch import startup
 from megatron.parallel.host_group import from_all_ranks
+from megatron.spec.schedule import can_pair
 
 MICRO_BATCHES = 8  # of a step, unless --global-batch-size or a pipeline sets them
 

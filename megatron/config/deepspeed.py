@@ -11,6 +11,7 @@ from megatron.config.spellings import Implied
 
 LARGEST_FILE = 2**20
 OFFLOAD_DEVICE = "zero_optimization.offload_optimizer.device"
+GRADIENT_TYPE = "data_types.grad_accum_dtype"
 
 FIELD_OF_KEY = {
     "train_batch_size": "global_batch_size",
@@ -20,6 +21,9 @@ FIELD_OF_KEY = {
     "zero_optimization.cpu_offload": "optimizer_cpu_offload",
     OFFLOAD_DEVICE: "optimizer_cpu_offload",
     "zero_optimization.offload_optimizer.ratio": "optimizer_offload_fraction",
+    "activation_checkpointing.partition_activations": "distribute_saved_activations",
+    "activation_checkpointing.cpu_checkpointing": "checkpoint_in_cpu",
+    GRADIENT_TYPE: "main_grads_dtype",
     "fp16.enabled": "fp16",
     "bf16.enabled": "bf16",
     "bfloat16.enabled": "bf16",
@@ -28,6 +32,13 @@ FIELD_OF_KEY = {
     "fp16.loss_scale_window": "loss_scale_window",
     "fp16.min_loss_scale": "min_loss_scale",
     "fp16.hysteresis": "hysteresis",
+}
+# Keys that save memory under DeepSpeed and are ignored here, each with its cost and what to use.
+COSTLY_KEYS = {
+    "zero_optimization.offload_param.device": (
+        "each GPU keeps its shard of the 16-bit weights and of the gradients, 6 bytes a parameter over the "
+        "data-parallel ranks; use --optimizer-cpu-offload, and --main-grads-dtype bf16 or more GPUs"
+    )
 }
 # Sections that would change what is trained, each with the way to say it here.
 REFUSED = {
@@ -74,6 +85,8 @@ def read_deepspeed(path: str, flags: Mapping[str, Flag]) -> DeepSpeedFile:
                 key.startswith("fp16.") and key != "fp16.enabled" and not settings.get("fp16.enabled")
             ):
                 continue
+            if _asks_for_nothing(key, value):
+                continue
             if key == "gradient_accumulation_steps":
                 found.accumulation_steps = flags["global_batch_size"].read([str(value)])
             elif key not in FIELD_OF_KEY:
@@ -86,11 +99,19 @@ def read_deepspeed(path: str, flags: Mapping[str, Flag]) -> DeepSpeedFile:
     return found
 
 
+def _asks_for_nothing(key: str, value: Any) -> bool:
+    """Says whether a key that saves memory is switched off, which leaves the choice to the command line."""
+    optional = key.startswith("activation_checkpointing.") or key in (GRADIENT_TYPE, *COSTLY_KEYS)
+    return optional and (value is None or value is False or value == "none")
+
+
 def _read(key: str, value: Any, flag: Flag) -> Any:
     if key == OFFLOAD_DEVICE:
         if value not in ("cpu", "none", None):
             raise ValueError(f'must be "cpu" or "none", not {quoted(json.dumps(value))}')
         return value == "cpu"
+    if key == GRADIENT_TYPE and value == "fp16":  # bf16 takes as little memory
+        return "bf16"
     if flag.type is bool:
         if not isinstance(value, bool):
             raise ValueError(f"must be true or false, not {quoted(json.dumps(value))}")

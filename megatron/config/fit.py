@@ -56,7 +56,8 @@ def other_problems(config: Config) -> Iterator[str]:
     if parallel.input_split_dim == "batch" and config.run.micro_batch_size == 1 and parallel.input_split_count > 1:
         yield "--input-split-dim batch cannot slice --micro-batch-size 1; use --input-split-dim seq."
     for flag, words in config.unused.flags:
-        if flag.rule.needs and features(config)[flag.rule.needs][0] and not flag.changes_nothing(words):
+        needs = flag.rule.needs if flag.rule.handling == "refused" else ""
+        if needs and features(config)[needs][0] and not flag.changes_nothing(words):
             yield flag.refusal
     optimizer, cut = config.optimizer, max(parallel.tensor_model_parallel_size, expert_tensor_size(config))
     if optimizer.method == "muon" and optimizer.muon_tp_mode == "blockwise" and cut > 1:

@@ -2,7 +2,7 @@
 
 megatron_flags.tsv lists their names, arities and defaults; foreign.toml sorts them into three kinds:
 
-- ignored: it cannot change the mathematics here, and a start-up line lists it;
+- ignored: it cannot change the mathematics here, and a start-up line lists it, with any memory that this costs;
 - own format: it only picks a number format that we lack, and the same line says what runs in its place;
 - refused: it would change what is trained. At its default value it changes nothing, so it passes. One that `needs`
   a feature is ignored in a job without that feature, as Megatron ignores it there.
@@ -29,6 +29,8 @@ class Rule:
     needs: str = ""  # a key of `idle.features`
     harmless: Sequence[str] = ()  # values that mean what we do anyway
     extra_bytes: dict[str, int] = field(default_factory=dict)  # a parameter, by the flag's value; "" for a switch
+    # Set where the flags save memory in Megatron: whether we need more. `why` then says why not, or what to use.
+    memory: Literal["", "no more", "more"] = ""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,11 @@ class Unused:
             for flag, words in self.flags
             if flag.rule.handling == "own format" and not flag.changes_nothing(words)
         ]
+
+    def costly(self) -> list[ForeignFlag]:
+        """Returns the ignored flags with which a job needs less memory in Megatron than here."""
+        changing = (flag for flag, words in self.flags if not flag.changes_nothing(words))
+        return [flag for flag in changing if flag.rule.handling == "ignored" and flag.rule.memory == "more"]
 
 
 @cache

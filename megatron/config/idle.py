@@ -34,6 +34,8 @@ def features(config: Config) -> dict[str, tuple[object, str]]:
         "head norms": (config.model.qk_layernorm, "no --qk-layernorm"),
         "predictions": (config.model.mtp_num_layers, "no --mtp-num-layers"),
         "pipeline": (config.parallel.pipeline_model_parallel_size > 1, "no pipeline"),
+        "context parallelism": (config.parallel.context_parallel_size > 1, "no context parallelism"),
+        "ZeRO 3": (config.parallel.zero_stage == 3, "no weight is sharded"),
         "cyclic": (config.data.dataloader_type == "cyclic", "no cyclic loader"),
         "sentencepiece": (config.tokenizer.tokenizer_type not in OWN_FLAGS, "no SentencePiece model"),
         "random weights": (not (checkpoint.finetune or checkpoint.pretrained_checkpoint), "the weights are loaded"),
@@ -101,6 +103,8 @@ def _layout(config: Config) -> list[Case]:
     parallel, compute = config.parallel, config.compute
     sent = Layout.compressible(config)
     sharding = "sequence_parallel" if "sequence_parallel" in config.given else "activation_sharding"
+    of_fsdp = "data_parallel_sharding_strategy", "megatron_fsdp_main_grads_dtype", "megatron_fsdp_grad_comm_dtype"
+    weight_shards = "tensor_parallel_num_weight_shards", "expert_tensor_parallel_num_weight_shards"
     of_full_recompute = "recompute_method", "recompute_num_layers", "keep_attention_output"
     return [
         (parallel.tensor_model_parallel_size == 1, "TP is 1", [sharding]),
@@ -113,7 +117,11 @@ def _layout(config: Config) -> list[Case]:
         (parallel.recompute_granularity != "full", "no full recompute", of_full_recompute),
         (parallel.recompute_granularity != "selective", "no --recompute-granularity selective", ["recompute_modules"]),
         ("checkpoint_activations" not in config.given, "no --checkpoint-activations", ["checkpoint_num_layers"]),
-        ("use_megatron_fsdp" not in config.given, "no --use-megatron-fsdp", ["data_parallel_sharding_strategy"]),
+        ("use_megatron_fsdp" not in config.given, "no --use-megatron-fsdp", of_fsdp),
+        (compute.main_grads_dtype == "fp32", "gradients are kept and sent in --main-grads-dtype fp32", of_fsdp[1:]),
+        (parallel.recompute_granularity != "full", "no full recompute", ["distribute_saved_activations"]),
+        (parallel.activation_sharding == "none", "no activation sharding", ["distribute_saved_activations"]),
+        (parallel.zero_stage < 3, "no weight is sharded beyond TP", weight_shards),
         (not sent.activations, "no rank sends activations", ["compress_activations"]),
         (not sent.gradients, "no data parallelism", ["compress_gradients"]),
         (not (compute.fp16 or compute.bf16), "no --bf16 or --fp16", ["fp32_residual_connection"]),

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from megatron.config import stages
+from megatron.config.deepspeed import COSTLY_KEYS
 from megatron.config.flag import option
 from megatron.config.foreign import ForeignFlag
 from megatron.config.idle import features, idle_fields
@@ -58,12 +59,17 @@ def _narrow_moments(config: Config) -> Iterator[str]:
 def _flag_sentences(config: Config) -> Iterator[str]:
     fp8 = config.compute.fp8_format
     formats = [(flag, extra) for flag, extra in config.unused.own_formats() if fp8 or "fp8" not in flag.option]
-    ignored = [_named(flag, config) for flag, _ in config.unused.flags if flag not in dict(formats)]
+    costly = [flag for flag in config.unused.costly() if not flag.rule.needs or features(config)[flag.rule.needs][0]]
+    ignored = [_named(flag, config) for flag, _ in config.unused.flags if flag not in (*dict(formats), *costly)]
     ignored += [f"{option(name)} ({why})" for name, why in config.unused.passed_over]
     ignored += [f"{option(name)} ({why})" for name, why in idle_fields(config).items() if name in config.given]
-    ignored += [f'"{key}" (DeepSpeed)' for key in config.unused.deepspeed_keys]
+    ignored += [f'"{key}" (DeepSpeed)' for key in config.unused.deepspeed_keys if key not in COSTLY_KEYS]
     if ignored:
         yield f"Ignored, with no effect on the mathematics here: {', '.join(ignored)}."
+    costs = [(flag.option, flag.rule.why) for flag in costly]
+    costs += [(f'"{key}" (DeepSpeed)', why) for key, why in COSTLY_KEYS.items() if key in config.unused.deepspeed_keys]
+    for name, why in costs:
+        yield f"Warning: {name} is ignored, so this job may need more memory than in Megatron: {why}."
     for why in dict.fromkeys(flag.rule.why for flag, _ in formats):
         alike = {flag.option: extra for flag, extra in formats if flag.rule.why == why}
         extra = sum(alike.values())

@@ -119,6 +119,13 @@ def _add_megatrons_defaults(values: dict[str, Any]) -> None:
     """Sets what follows from other flags in Megatron. It does not count as given, so a checkpoint's own value wins."""
     if values.get("num_experts") and not values.get("disable_bias_linear"):
         values.setdefault("moe_router_bias", True)
+    shards_weights = ("use_megatron_fsdp", "use_torch_fsdp2", "tensor_parallel_num_weight_shards")
+    if (
+        values.get("zero_stage") == 3
+        and values.get("expert_model_parallel_size", 1) > 1
+        and any(map(values.get, shards_weights))
+    ):
+        values.setdefault("attention_weight_sharding", "both")
     if values.get("use_te_activation_func") and not values.keys() & ACTIVATIONS:
         values["openai_gelu"] = True
 
@@ -159,7 +166,7 @@ def _fold(reading: Reading, world_size: int) -> Unused:
     path, file = spellings.deepspeed_config, DeepSpeedFile()
     assumed = path is not None and bool(values.get("dry_run")) and not os.path.exists(path)
     if path is not None and not assumed:
-        file = read_deepspeed(path, {each.name: each for section in SECTIONS.values() for each in flags_of(section)})
+        file = read_deepspeed(path, {each.name: each for section in TRAINER_SECTIONS for each in flags_of(section)})
     if file.problems and "micro_batch_size" not in values:
         reading.broken.add("micro_batch_size")  # the file may well have it
     reading.problems += file.problems + fold(values, spellings, file.implied)

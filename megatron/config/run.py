@@ -12,6 +12,7 @@ LARGEST_BATCH = 2**24
 LENGTHS = ("train_iters", "train_samples", "train_epochs")
 PLANNING = (
     "gpu_memory",
+    "host_memory",
     "gpu",
     "cluster_file",
     "gpus_per_node",
@@ -97,6 +98,9 @@ class RunConfig:
     world_size: int | None = flag(None, "Ranks that --dry-run plans for.", least=1)
     gpu_memory: float | None = flag(
         None, "With --dry-run: list the layouts that fit this many GiB a GPU, fastest first.", above=0
+    )
+    host_memory: float | None = flag(
+        None, "With --dry-run: the host's GiB for each GPU, for layouts that offload. Default: twice a GPU's.", least=0
     )
     gpu: str | None = flag(
         None, "With --dry-run: the GPU that it plans for, such as A100 or 'RTX 4090'. Default: H100."

@@ -3,7 +3,7 @@
 They are folded into the canonical fields when the command line is read, so no other code knows them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from megatron.config.model.hybrid import take_pattern_apart
 from megatron.config.parallel import MOST_RANKS
 
 Implied = tuple[str, dict[str, Any]]  # who asks, and for which field values
+GradientType = Literal["auto", "fp32", "bf16", "fp16"]
 
 ZERO_STAGE_OF_STRATEGY = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 
@@ -28,6 +29,14 @@ class Spellings:
     data_parallel_sharding_strategy: Literal["no_shard", "optim", "optim_grads", "optim_grads_params"] = flag(
         "optim_grads_params", "With --use-megatron-fsdp: --zero-stage 0, 1, 2 or 3."
     )
+    megatron_fsdp_main_grads_dtype: GradientType = flag(
+        "auto", "With --use-megatron-fsdp, either 16-bit type is --main-grads-dtype bf16."
+    )
+    megatron_fsdp_grad_comm_dtype: GradientType = flag("auto", "Gradients are sent in the type in which they are kept.")
+    tensor_parallel_num_weight_shards: int | None = flag(
+        None, "Above TP: --zero-stage 3, which shards at least as far.", least=1
+    )
+    expert_tensor_parallel_num_weight_shards: int | None = flag(None, "Above the experts' TP: the same.", least=1)
     spmd_2d_sharding: int = flag(
         0,
         "TP of this size, ZeRO 3 over the other ranks, and hidden activations unless told otherwise. 0 is off.",
@@ -41,6 +50,11 @@ class Spellings:
     moe_layer_recompute: bool = flag(False, "--recompute-granularity selective, with moe among --recompute-modules.")
     checkpoint_activations: bool = flag(False, "--recompute-granularity full --recompute-method uniform.")
     checkpoint_num_layers: int = flag(1, "With --checkpoint-activations: --recompute-num-layers.", least=1)
+    distribute_saved_activations: bool = flag(
+        False,
+        "With full recompute: --activation-sharding sequence, which cuts the kept inputs over TP.",
+        aliases=("--distribute-checkpointed-activations", "--partition-activations"),
+    )
     enable_cuda_graph: bool = flag(False, "--cuda-graphs on.", aliases=("--external-cuda-graph",))
     cuda_graph_impl: Literal["none", "local", "transformer_engine", "full_iteration"] | None = flag(
         None, "none is --cuda-graphs off, and the others are --cuda-graphs on."
@@ -91,11 +105,22 @@ class Spellings:
         }
         return ((option(name), implied) for name, implied in plain.items() if getattr(self, name))
 
-    def suggestions(self) -> dict[str, Any]:
-        """What holds unless another flag says otherwise."""
+    def suggestions(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns what holds unless the `given` values say otherwise."""
         values: dict[str, Any] = {}
         if self.use_distributed_optimizer:
             values["zero_stage"] = 1
+        tp = given.get("tensor_model_parallel_size", 1)
+        etp = given.get("expert_tensor_parallel_size", tp)
+        if (self.tensor_parallel_num_weight_shards or 0) > tp or (
+            self.expert_tensor_parallel_num_weight_shards or 0
+        ) > etp:
+            values["zero_stage"] = 3
+        if self.use_megatron_fsdp and self.megatron_fsdp_main_grads_dtype in ("bf16", "fp16"):
+            values["main_grads_dtype"] = "bf16"
+        # DeepSpeed's JSON can ask for this too, so it is read from the values.
+        if given.get("distribute_saved_activations") and given.get("recompute_granularity") == "full" and tp > 1:
+            values["activation_sharding"] = "sequence"
         if self.spmd_2d_sharding:
             values["activation_sharding"] = "hidden"
         if self.checkpoint_activations:
@@ -117,7 +142,7 @@ def fold(values: dict[str, Any], spellings: Spellings, others: list[Implied]) ->
             elif values[name] != value:
                 rival = _spell(name, values[name]) + (f" (from {source[name]})" if name in source else "")
                 problems.append(f"{who} means {_spell(name, value)}, which contradicts {rival}; keep one.")
-    suggested = spellings.suggestions()
+    suggested = spellings.suggestions(values)
     if values.keys() & ACTIVATIONS:
         suggested.pop("swiglu", None)
     for name, value in suggested.items():

@@ -18,11 +18,11 @@ from megatron.engine.trials import (
     MOST_ROUNDS,
     Setting,
     Trials,
-    can_pair,
     candidates,
     with_pairs,
 )
 from megatron.parallel.mesh import Mesh
+from megatron.spec.schedule import can_pair
 from megatron.text import table
 
 COMPARE_SECONDS = 120.0  # spent on rounds, unless the fewest rounds take longer

@@ -22,7 +22,6 @@ from megatron.engine.trials import (
     MOST_ROUNDS,
     Setting,
     Trials,
-    can_pair,
     candidates,
     device_name,
     with_pairs,
@@ -31,7 +30,7 @@ from megatron.parallel.host_group import from_all_ranks
 from megatron.parallel.mesh import Mesh
 from megatron.planner.memory import memory
 from megatron.planner.rank import RankPlan
-from megatron.spec.schedule import Overlap
+from megatron.spec.schedule import Overlap, can_pair
 
 AUTO_SECONDS = 20.0  # spent on rounds, unless the fewest rounds take longer
 PAIRED_TRIAL = 4  # micro-batches for each pipeline rank, in a trial that includes pairs

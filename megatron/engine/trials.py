@@ -22,7 +22,6 @@ from domino.trace import Trace
 from domino.tuner import slowest, timed
 from megatron.batch import Batch
 from megatron.config import Config
-from megatron.config.layout import Layout
 from megatron.config.parallel import Compression
 from megatron.engine.meter import MemoryMeter
 from megatron.engine.step import Engine
@@ -174,11 +173,6 @@ def candidates(config: Config, counts: Sequence[int]) -> list[Setting]:
     sizes: dict[SplitDim, int] = {"batch": config.run.micro_batch_size, "seq": config.model.seq_length}
     found = [Setting(dim, min(count, size)) for dim, size in sizes.items() for count in counts]
     return [Setting(), *dict.fromkeys(setting for setting in found if setting.count > 1)]
-
-
-def can_pair(config: Config, micro_batches: int) -> bool:
-    """Returns whether the job has collectives to hide, and a second micro-batch to hide them under."""
-    return micro_batches > 1 and Overlap(config, Layout.of(config, config.world_size)).communicates
 
 
 def with_pairs(splits: Sequence[Setting]) -> list[Setting]:

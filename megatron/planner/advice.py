@@ -9,14 +9,15 @@ from megatron.config import Config, fit
 from megatron.config.fit import USABLE
 from megatron.config.flag import option
 from megatron.config.layout import Layout
-from megatron.config.parallel import Compression
+from megatron.config.parallel import Compression, ParallelConfig
 from megatron.errors import UserError
 from megatron.planner.cluster import Cluster
 from megatron.planner.report import GIB, aligned, size_text
-from megatron.planner.search import CHUNKS, QUICK, THOROUGH, UNSET, Candidate, Search, per_micro_batch
+from megatron.planner.savings import NOTHING, optimizer_on_host
+from megatron.planner.search import ATTENTION_SHARDS, CHUNKS, QUICK, THOROUGH, UNSET, Candidate, Search, per_micro_batch
 from megatron.planner.step import IDLE
 from megatron.spec.model import ModelSpec, flops_per_token
-from megatron.spec.schedule import Overlap
+from megatron.spec.schedule import Overlap, can_pair
 from megatron.spec.timetable import Timetable
 
 LINK_AXES = ("TP", "CP", "EP", "DP", "PP")
@@ -26,7 +27,7 @@ WITH_EXPERTS = {"half precision": (0.8, 1.5), "FP8": (0.8, 2.8)}
 ALWAYS = (*fit.AXES, "micro_batch_size", "zero_stage", "input_split_dim")
 CHOSEN = (
     *("input_split_count", "pair_micro_batches", "pipeline_schedule", "cuda_graphs"),
-    *("activation_sharding", "keep_gathered_activations", "recompute_granularity", *UNSET),
+    *("activation_sharding", "keep_gathered_activations", *NOTHING, *optimizer_on_host(0), *UNSET),
 )
 RESTATED = ("activation_sharding", "recompute_granularity")  # since a shorthand that set them may be dropped
 # The fields that a shorthand fixes, whatever flags follow it.
@@ -35,6 +36,7 @@ SHORTHANDS = {
     "use_torch_fsdp2": ("zero_stage",),
     "use_megatron_fsdp": ("zero_stage",),
     "recompute_activations": ("recompute_granularity",),
+    "moe_layer_recompute": ("recompute_granularity", "recompute_modules"),
     "checkpoint_activations": ("recompute_granularity", "recompute_num_layers"),
     "overlap_moe_expert_parallel_comm": ("pair_micro_batches",),
     "no_pipeline_parallel": ("pipeline_model_parallel_size",),
@@ -87,18 +89,19 @@ def fastest(config: Config, cluster: Cluster, gib: float, spec: ModelSpec | None
     """Returns the fastest layouts that fit, and the lines that show them. If --gpu-memory asked, none is an error."""
     search = Search(config, cluster, gib * GIB, spec)
     if found := search.fastest(THOROUGH if config.run.gpu_memory else QUICK):
-        return found, list(_layout_lines(config, gib, found))
+        return found, list(_layout_lines(config, gib, search.host_bytes, found))
     room = f"--gpu-memory {gib:g} GiB" if config.run.gpu_memory else f"{gib:g} GiB"
+    more_host = f" or --host-memory ({search.host_bytes / GIB:.4g} GiB for each GPU)" if cluster.on_gpu else ""
     problem = (
         f"No layout on {config.world_size} ranks fits {USABLE:.0%} of {room}; the smallest needs "
-        f"{size_text(search.lowest)}. Raise --world-size, or lower --seq-length."
+        f"{size_text(search.lowest)}. Raise --world-size{more_host}, or lower --seq-length."
     )
     if config.run.gpu_memory:
         raise UserError(problem)
     return [], [problem]
 
 
-def _layout_lines(config: Config, gib: float, found: list[Candidate]) -> Iterator[str]:
+def _layout_lines(config: Config, gib: float, host_bytes: float, found: list[Candidate]) -> Iterator[str]:
     further = "" if config.run.gpu_memory else f" (--gpu-memory {gib:.4g} searches further)"
     yield f"Layouts that fit {USABLE:.0%} of {gib:.4g} GiB, fastest first{further}:"
     columns, changes = [_columns(each) for each in found], [changes_result(config, each) for each in found]
@@ -107,6 +110,8 @@ def _layout_lines(config: Config, gib: float, found: list[Candidate]) -> Iterato
             row["micro-batch"] = f"*{row['micro-batch']}"
     names = [name for name in columns[0] if any(each[name] for each in columns)]
     yield from aligned([names, *([each[name] for name in names] for each in columns)], ">" * len(names))
+    if any(each.on_host for each in found):
+        yield f"The host is taken to have {host_bytes / GIB:.4g} GiB for each GPU; --host-memory sets that."
     if change := next(filter(None, changes), None):
         yield f"* This changes what is learned: {change}."
     yield f"The first is: {flags_of(config, found[0])}"
@@ -137,20 +142,33 @@ def _columns(each: Candidate) -> dict[str, str]:
         "ETP": str(layout.etp) if config.moe.num_experts else "",
         "ZeRO": f"{layout.zero_stage} in {flags.fsdp_size}" if flags.fsdp_size else str(layout.zero_stage),
         "sharding": flags.activation_sharding + (", kept" if flags.keep_gathered_activations else ""),
-        "recompute": f"{flags.recompute_num_layers} layers"
-        if flags.recompute_method
-        else flags.recompute_granularity or "none",
+        "recompute": _recomputed(flags),
+        "offload": _offloaded(config),
         "micro-batch": str(config.run.micro_batch_size),
         "split": str(flags.input_split_dim),
         "pairs": "on" if flags.pair_micro_batches == "on" else "",
         "schedule": "" if flags.pipeline_schedule == "1f1b" else flags.pipeline_schedule,
         "graphs": "off" if config.compute.cuda_graphs == "off" else "",
         "peak": size_text(each.peak),
+        "host": size_text(each.on_host) if each.on_host else "",
         "step": _duration(each.seconds),
         "MFU": _mfu(each),
         "waits": f"{each.time.share(*LINK_AXES):.0%}",
         "idle": f"{each.time.share(IDLE):.0%}",
     }
+
+
+def _recomputed(flags: ParallelConfig) -> str:
+    if flags.recompute_granularity != "full":
+        return " ".join(flags.recompute_modules) or flags.recompute_granularity or "none"
+    layers = f"{flags.recompute_num_layers} layers" if flags.recompute_method else "full"
+    return f"{layers} but attention" if flags.keep_attention_output else layers
+
+
+def _offloaded(config: Config) -> str:
+    share, layers = config.optimizer.offloaded_share, config.offload.cpu_offloading_num_layers
+    parts = {f"{share:.0%} of state": share, f"{layers} layers": layers, "inputs": config.offload.checkpoint_in_cpu}
+    return ", ".join(name for name, used in parts.items() if used)
 
 
 def flags_of(config: Config, chosen: Candidate) -> str:
@@ -165,6 +183,9 @@ def flags_of(config: Config, chosen: Candidate) -> str:
     if chosen.layout.tp == 1:
         names.remove("activation_sharding")
     new |= {CHUNKS: new[CHUNKS] or 1, fit.ETP: chosen.layout.etp}
+    if chosen.layout.zero_stage == 3:  # a shorthand for that stage may set this too
+        new[ATTENTION_SHARDS] = chosen.layout.attention_sharding
+    new["recompute_modules"] = " ".join(new["recompute_modules"])
     return " ".join(option(name) if new[name] is True else f"{option(name)} {new[name]}" for name in names if new[name])
 
 
@@ -172,19 +193,25 @@ def in_the_way(config: Config, chosen: Candidate) -> list[str]:
     """The given flags that no later flag takes back."""
     old, new = config.flags, chosen.config.flags
     names = [name for name, fixed in SHORTHANDS.items() if any(old[each] != new[each] for each in fixed)]
-    shortened = config.given & {"recompute_activations", "checkpoint_activations"}
+    shortened = config.given & {"recompute_activations", "checkpoint_activations", "moe_layer_recompute"}
+    extent = "recompute_granularity", "recompute_method", "recompute_num_layers"
     lost = [name for name in CHOSEN if old[name] and not new[name] and name != CHUNKS]
     every_layer = old["recompute_method"] != "block" and old["recompute_num_layers"] in (None, 1)
     if old["recompute_granularity"] == new["recompute_granularity"] and every_layer:
-        lost = [name for name in lost if not name.startswith("recompute")]
-    names += [name for name in lost if not (shortened and name.startswith("recompute"))]
+        lost = [name for name in lost if name not in extent]
+    names += [name for name in lost if not (shortened and name in extent)]
     return [option(name) for name in names if name in config.given]
 
 
 def write_plan(path: str, config: Config, job: Candidate, found: list[Candidate]) -> None:
     def figures(each: Candidate) -> dict[str, object]:
         parts = {name.removeprefix("the "): seconds for name, seconds in each.time.parts.items() if seconds}
-        return {"step_time_s": each.seconds, "peak_bytes": round(each.peak), "parts_s": parts}
+        return {
+            "step_time_s": each.seconds,
+            "peak_bytes": round(each.peak),
+            "host_bytes": round(each.on_host),
+            "parts_s": parts,
+        }
 
     def change(each: Candidate) -> dict[str, object]:
         return {
@@ -216,7 +243,8 @@ def _mfu(job: Candidate) -> str:
 def _split(job: Candidate) -> str:
     dim, count = Overlap(job.config, job.layout).split
     split = f"in {count} slices along {dim}" if count > 1 else "unsplit"
-    return f"{split}, paired" if job.config.parallel.pair_micro_batches == "on" and job.can_pair else split
+    pairs = job.config.parallel.pair_micro_batches == "on" and can_pair(job.config, job.microbatches)
+    return f"{split}, paired" if pairs else split
 
 
 def _duration(seconds: float) -> str:

@@ -65,6 +65,10 @@ def _model(config: Config, spec: ModelSpec) -> Iterator[str]:
 def _mesh(rank: RankPlan) -> Iterator[str]:
     layout, model = rank.layout, rank.config.model
     kept = rank.workload.sharding != "none" and not rank.workload.gathers_again
+    flags = rank.config.parallel
+    detail = " ".join(filter(flags.recomputes, map(str.lower, flags.recompute_modules)))
+    if flags.recompute_granularity == "full" and flags.keep_attention_output:
+        detail = "attention's output is kept"
     ranks = "ranks" if layout.world_size > 1 else "rank"
     etp = f" x ETP {layout.etp}" if layout.folded else ""
     yield (
@@ -72,7 +76,7 @@ def _mesh(rank: RankPlan) -> Iterator[str]:
         f"x PP {layout.pp}; EP {layout.ep}{etp}; "
         f"ZeRO {layout.zero_stage}; "
         f"activation sharding {rank.workload.sharding}{', gathers kept' if kept else ''}; "
-        f"recompute {rank.config.parallel.recompute_granularity or 'none'}"
+        f"recompute {flags.recompute_granularity or 'none'}{f' ({detail})' if detail else ''}"
     )
     heads = [share(model.num_attention_heads, layout.tp, tp) for tp in range(layout.tp)]
     if layout.tp > 1:

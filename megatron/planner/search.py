@@ -1,40 +1,44 @@
 """The fastest layouts that fit a GPU's memory. The model, the global batch and the precision stay as they are given.
 
 The choices of the axes' sizes are put in order by a rough floor of their time. The most promising are timed in the
-first few ways that fit, and the best of those are then improved one flag at a time. Full recompute is cut back to
-the fewest layers that fit.
+first few ways that fit, and the best of those are then improved one flag at a time. Whatever they recompute or offload
+is cut back to the least that fits (savings.py).
 """
 
 import math
-from bisect import bisect_left, insort
+from bisect import insort
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 from megatron.config import Config, fit, stages
 from megatron.config.fit import USABLE
 from megatron.config.layout import Layout, WeightClass
+from megatron.planner import savings
 from megatron.planner.cluster import Cluster
+from megatron.planner.host import host_memory
 from megatron.planner.memory import memory, schedule_of
 from megatron.planner.passes import passes_of
 from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import idle_share
+from megatron.planner.savings import FULL, INPUTS_ON_HOST, KEPT_ATTENTION, NOTHING, SELECTIVE, Change
 from megatron.planner.state import placed
 from megatron.planner.step import StepTime, time_of_ranks
 from megatron.spec.model import ModelSpec, spec_of
 from megatron.spec.program import Schedule
-from megatron.spec.schedule import Overlap
+from megatron.spec.schedule import Overlap, can_pair
 from megatron.spec.workload import Workload
 
 USUAL_TOKENS, MOST_TOKENS = 2**13, 2**17  # of a rank's micro-batch
 MOST_CHUNKS = 10
 WORTHWHILE = 0.998  # a change must bring the time below this share
-RECOMPUTE = 1.4  # full recompute makes a step at most so many times as long
+RECOMPUTE = 1.4  # a way to save memory that makes a step more than so many times as long is not cut back
 CHUNKS = "num_virtual_stages_per_pipeline_rank"
-UNSET = (*stages.FLAGS, "fsdp_size", "attention_weight_sharding", "recompute_method", "recompute_num_layers")
-Change = dict[str, Any]
+ATTENTION_SHARDS = "attention_weight_sharding"
+UNSET = (*stages.FLAGS, "fsdp_size", ATTENTION_SHARDS)
+HOST_MEMORY = 2  # times a GPU's, unless --host-memory says otherwise. Servers are usually built with at least that.
 
 
 class Candidate:
@@ -66,10 +70,16 @@ class Candidate:
     def peak(self) -> float:
         return max(self.peaks())
 
+    @cached_property
+    def on_host(self) -> float:
+        """The most bytes that a rank offloads, with any copy for a checkpoint. It is 0 if nothing is offloaded."""
+        if not (self.config.offload.moves_activations or self.config.optimizer.offloaded_share):
+            return 0
+        return max(sum(host_memory(rank)) for rank in self.ranks)
+
     @property
-    def can_pair(self) -> bool:
-        """Says whether it has collectives to hide, and a second micro-batch to hide them under."""
-        return self.ranks[0].microbatches > 1 and Overlap(self.config, self.layout).communicates
+    def microbatches(self) -> int:
+        return self.ranks[0].microbatches
 
     @cached_property
     def time(self) -> StepTime:
@@ -86,7 +96,7 @@ def as_run(config: Config, cluster: Cluster, spec: ModelSpec | None) -> Candidat
     if config.parallel.input_split_dim != "auto" and not (cluster.on_gpu and Overlap(config, job.layout).timed_on_gpus):
         return job
     ways = [job.changed(input_split_dim="none"), job]
-    if config.parallel.pair_micro_batches == "auto" and job.can_pair:
+    if config.parallel.pair_micro_batches == "auto" and can_pair(config, job.microbatches):
         ways += [each.changed(pair_micro_batches="on") for each in ways]
     room = max(USABLE * (cluster.memory_gib or math.inf) * 2**30, job.peak)
     return min((each for each in ways if each.peak <= room), key=_seconds)
@@ -138,6 +148,9 @@ class _Layers(NamedTuple):
 class Search:
     def __init__(self, config: Config, cluster: Cluster, gpu_bytes: float, spec: ModelSpec | None) -> None:
         self._cluster, self._spec, self._room = cluster, spec, USABLE * gpu_bytes
+        given = config.run.host_memory
+        self.host_bytes = HOST_MEMORY * gpu_bytes if given is None else given * 2**30
+        self._offloads = cluster.on_gpu and self.host_bytes > 0
         self.lowest = math.inf  # of the peaks seen
         self._layers: dict[object, _Layers] = {}
         # No later flag can take back --sequence-parallel.
@@ -145,7 +158,7 @@ class Search:
         unset = {name: False if name in stages.ACCOUNTS else None for name in UNSET}
         self._plain = config.replace(
             **unset, micro_batch_size=1, zero_stage=1, keep_gathered_activations=False, input_split_count=2
-        ).replace(pair_micro_batches="off", pipeline_schedule="1f1b")
+        ).replace(**NOTHING, **savings.optimizer_on_host(0), pair_micro_batches="off", pipeline_schedule="1f1b")
         self._own_rows = config.run.micro_batch_size if per_micro_batch(config) else None
 
     def fastest(self, effort: Effort) -> list[Candidate]:
@@ -153,17 +166,25 @@ class Search:
         sized = [Candidate(each, self._cluster, self._spec) for each in fit.layouts(self._plain, breadth=16)]
         heads = self._plain.model.num_attention_heads
         floors = {each: self._floor(each) for each in sized if each.layout.tp * each.layout.cp <= heads}
+        ways: dict[Candidate, list[Candidate]] = {}  # by sizes, in the order of their floors
         found: list[Candidate] = []
         for each in sorted(floors, key=floors.__getitem__):
             hopeless = len(found) >= effort.improved and floors[each] > found[effort.improved - 1].seconds
             if hopeless or len(found) == effort.timed:
                 break
-            if fitting := list(self._first_ways(each)):
-                insort(found, min(fitting, key=_seconds), key=_seconds)
-        best = found[: effort.improved]
+            ways[each] = list(self._first_ways(each))
+            if ways[each]:
+                insort(found, min(ways[each], key=_seconds), key=_seconds)
+        # Most sizes fit somehow by offloading, and few gain by it. So only the first that could beat the others try.
+        hopeful = [each for each in ways if not found or floors[each] < found[0].seconds]
+        offloaded = (way for each in hopeful for way in self._offloaded_ways(each, ways[each]))
+        found += islice(offloaded, QUICK.improved if found else effort.improved)
+        by_sizes = {_sizes(each): each for each in sorted(found, key=_seconds, reverse=True)}
+        best = sorted(by_sizes.values(), key=_seconds)[: effort.improved]
         for own in sized[:1]:  # the job's own sizes always get their chance
             if _sizes(own) not in map(_sizes, best):
-                best += sorted(self._first_ways(own), key=_seconds)[:1]
+                fitting = list(self._first_ways(own))
+                best += sorted([*fitting, *self._offloaded_ways(own, fitting)], key=_seconds)[:1]
         best = sorted(map(self._improved, best), key=_seconds)
         listed = best[: effort.listed]
         if self._own_rows and all(each.config.run.micro_batch_size != self._own_rows for each in listed):
@@ -174,7 +195,7 @@ class Search:
         """Yields those of these layouts that can keep the job's micro-batch size, and so what it learns."""
         for each in found:
             own = each.changed(**_sliced(each, rows))
-            lean = own.changed(**_recomputing("full"), zero_stage=_zero_stages(own)[-1], pipeline_schedule="1f1b")
+            lean = own.changed(**FULL, zero_stage=_zero_stages(own)[-1], pipeline_schedule="1f1b")
             if _valid(own.config) and (start := next(filter(self._fits, (own, lean)), None)):
                 yield self._improved(start, resizes=False)
 
@@ -205,9 +226,13 @@ class Search:
         return _Layers(seconds, workload, weights)
 
     def _fits(self, candidate: Candidate) -> bool:
+        return self._fits_gpu(candidate) and candidate.on_host <= USABLE * self.host_bytes
+
+    def _fits_gpu(self, candidate: Candidate) -> bool:
         if any(peak > max(self._room, self.lowest) for peak in candidate.peaks()):
             return False
-        self.lowest = min(self.lowest, candidate.peak)
+        if candidate.peak < self.lowest and candidate.on_host <= USABLE * self.host_bytes:
+            self.lowest = candidate.peak
         return candidate.peak <= self._room
 
     def _first_ways(self, sized: Candidate) -> Iterator[Candidate]:
@@ -233,6 +258,26 @@ class Search:
         if none_fit:
             yield leanest
 
+    def _offloaded_ways(self, sized: Candidate, others: list[Candidate]) -> list[Candidate]:
+        """Returns the first way that fits with the optimizer's state on the host, unless one of the `others` needs
+        neither a higher ZeRO stage nor full recompute.
+        """
+        zero = _zero_stages(sized)
+        if not self._offloads or any(
+            each.layout.zero_stage == 1 and not savings.is_costly(each.config) for each in others
+        ):
+            return []
+        plain = sized.changed(**_sharded(sized), **_sliced(sized, 1), **savings.optimizer_on_host(1))
+        leanest = plain.changed(**FULL | INPUTS_ON_HOST, zero_stage=zero[-1])
+        if not others and not self._fits_gpu(leanest):
+            eager = leanest.changed(cuda_graphs="off")
+            return [eager] if leanest.ranks[0].workload.replayed and self._fits(eager) else []
+        ways = (
+            plain.changed(**way, **savings.optimizer_on_host(share), zero_stage=stage)
+            for stage, way, share in product(zero, (SELECTIVE, FULL, FULL | INPUTS_ON_HOST), (1, 0.5))
+        )
+        return list(islice(filter(self._fits, ways), 1))
+
     def _improved(self, best: Candidate, resizes: bool = True) -> Candidate:
         """Returns what changes of one flag at a time lead to. Only if it `resizes` is the micro-batch among them."""
         tried, before = set[Config](), None
@@ -241,45 +286,56 @@ class Search:
             for change in self._changes(before):
                 if "micro_batch_size" in change and not resizes:
                     continue
-                other = best.changed(**change)
+                other = best.changed(**savings.in_full(best.config) | change)
                 if other.config.parallel.input_split_dim != "none":
                     other = other.changed(**_sliced(other, other.config.run.micro_batch_size))
-                if other.config.parallel.recompute_method:
-                    other = other.changed(**_recomputing("full"))
                 if other.config not in tried and _valid(other.config):
                     tried.add(other.config)
-                    if (
-                        self._fits(other)
-                        and (other := self._least_recompute(other, best)).seconds < WORTHWHILE * best.seconds
-                    ):
-                        best = other
+                    if self._fits_gpu(other):
+                        other = self._cut_back(other, best)
+                        if other.seconds < WORTHWHILE * best.seconds and self._fits(other):
+                            best = other
         return best
 
-    def _least_recompute(self, candidate: Candidate, best: Candidate) -> Candidate:
-        """Returns it with full recompute on the fewest layers of each stage that fit, if that may beat the `best`."""
-        if candidate.config.parallel.recompute_granularity != "full" or candidate.seconds > RECOMPUTE * best.seconds:
+    def _cut_back(self, candidate: Candidate, best: Candidate) -> Candidate:
+        """Returns it with the least recompute or offload that fits, if that may beat the `best`."""
+        if not savings.is_costly(candidate.config) or candidate.seconds > RECOMPUTE * best.seconds:
             return candidate
+        layers = max(map(len, candidate.layout.stage_layers()))
+        change = savings.cut_back(candidate.config, layers, lambda less: self._fits_gpu(candidate.changed(**less)))
+        return candidate.changed(**change) if change else candidate
 
-        @cache
-        def first(layers: int) -> Candidate:
-            return candidate.changed(recompute_method="block", recompute_num_layers=layers)
-
-        counts = range(1, max(map(len, candidate.layout.stage_layers())))
-        at = bisect_left(counts, True, key=lambda layers: self._fits(first(layers)))
-        return first(counts[at]) if at < len(counts) else candidate
+    def _other_savings(self, candidate: Candidate) -> Iterator[Change]:
+        """Yields the ways that could stand in for those by which it saves memory."""
+        config = candidate.config
+        costly = savings.is_costly(config)
+        if config.parallel.recompute_granularity:
+            yield from (NOTHING, SELECTIVE, KEPT_ATTENTION)
+        if costly:
+            yield from (savings.all_modules(config), FULL)
+        if costly and self._offloads:
+            yield from (savings.layers_on_host(config), KEPT_ATTENTION | INPUTS_ON_HOST)
+        if config.optimizer.optimizer_cpu_offload:
+            yield from map(savings.optimizer_on_host, (0, *savings.SHARES))
+            instead = savings.all_modules(config), KEPT_ATTENTION, savings.layers_on_host(config)
+            yield from (way | savings.optimizer_on_host(0) for way in instead)
+        elif costly and self._offloads:
+            yield savings.optimizer_on_host(1)
 
     def _changes(self, candidate: Candidate) -> Iterator[Change]:
         layout, zero = candidate.layout, _zero_stages(candidate)
-        for dim, pairs in product(("none", "seq"), ("off", "on") if candidate.can_pair else ("off",)):
+        pairings = ("off", "on") if can_pair(candidate.config, candidate.microbatches) else ("off",)
+        yield from self._other_savings(candidate)
+        for dim, pairs in product(("none", "seq"), pairings):
             yield {"input_split_dim": dim, "pair_micro_batches": pairs}
         yield from ({"micro_batch_size": rows} for rows in _micro_batches(candidate, MOST_TOKENS))
-        if candidate.config.parallel.recompute_granularity:
-            yield from map(_recomputing, (None, "selective", "full"))
         # ZeRO 2 and 3 send in every micro-batch, so it may pay to shard only inside a node.
         node = self._cluster.gpus_per_node // (layout.etp * layout.ep)
         group_sizes = [None, node] if 1 < node < layout.size(("fsdp", "replica")) else [None]
         for stage, group in product(zero, group_sizes):
-            yield {"zero_stage": stage, "fsdp_size": group}
+            yield {"zero_stage": stage, "fsdp_size": group, ATTENTION_SHARDS: None}
+        if layout.zero_stage == 3 and layout.ep > 1:
+            yield {ATTENTION_SHARDS: "both"}
         for sharding in self._shardings if layout.tp > 1 else ():
             for keeps in (False,) if sharding == "none" else (False, True):
                 yield {"activation_sharding": sharding, "keep_gathered_activations": keeps}
@@ -298,11 +354,6 @@ def _seconds(candidate: Candidate) -> float:
 
 def _valid(config: Config) -> bool:
     return not any(fit.size_problems(config)) and not any(fit.other_problems(config))
-
-
-def _recomputing(granularity: str | None) -> Change:
-    """Returns the change to this kind of recompute, in every layer."""
-    return {"recompute_granularity": granularity, "recompute_method": None, "recompute_num_layers": None}
 
 
 def _sizes(candidate: Candidate) -> tuple[int, ...]:

@@ -61,6 +61,11 @@ class Overlap:
         return max(self.chunks, chunks if layout.tp > 1 and config.parallel.activation_sharding != "hidden" else 1)
 
 
+def can_pair(config: Config, micro_batches: int) -> bool:
+    """Returns whether the job has collectives to hide, and a second micro-batch to hide them under."""
+    return micro_batches > 1 and Overlap(config, Layout.of(config, config.world_size)).communicates
+
+
 def recompute_groups(config: Config, layers: range) -> list[range]:
     """The groups of a stage's layers that keep only their input."""
     flags, size = config.parallel, config.parallel.recompute_num_layers or 1

@@ -1,5 +1,7 @@
 import ast
 import csv
+import json
+import re
 import shlex
 from fnmatch import fnmatchcase
 
@@ -80,6 +82,69 @@ def test_no_flag_for_safety_is_ignored():
     assert all("is not supported" in refusal(used(OTHERS[f"--{name}"])) for name in names.split())
     assert notices(job("--verify-integrity --rerun-mode validate_results")) == ()
     assert "--rerun-mode must be" in refusal("--rerun-mode report_determinism_stats")
+
+
+SAVES_MEMORY = (
+    "offload|recompute|shard|chunk|stash|mem-eff|memory-(rel|lev)|dtype|fp8-param|fine-grained|activations|"
+    "checkpointing|cp-comm|meta-device|cpu-init|fp16-lm|precision-aware"
+)
+NOT_IN_TRAINING = "inference|rl-|prefill|ckpt|profiler|mhc-|gdp-|cuda-graph|no-reshard|^--(save|log|logits)-"
+
+
+def test_a_flag_that_saves_memory_in_megatron_is_honoured_or_says_what_it_costs():
+    accepted = [each for each in OTHERS.values() if each.rule.handling != "refused"]
+    saving = [e for e in accepted if re.search(SAVES_MEMORY, e.option) and not re.search(NOT_IN_TRAINING, e.option)]
+    assert len(saving) > 20 and [each.option for each in saving if not each.rule.memory] == []
+    everything = "--num-experts 4 --context-parallel-size 2 --zero-stage 3 --bf16 --fp8-format hybrid"
+    for each in (each for each in accepted if each.rule.memory == "more"):
+        value = next(iter(each.rule.extra_bytes), None)
+        line = notices(job(f"{everything} {used(each) if value is None else f'{each.option} {value}'}", world=2))[0]
+        assert not line.startswith("Ignored") and each.option in line and each.rule.why in line
+        assert re.search("more (memory|bytes)", line) and re.search("--|more TP", each.rule.why)
+
+
+FULL = "--tensor-model-parallel-size 2 --recompute-granularity full"
+
+
+@pytest.mark.parametrize(
+    ("model", "flag", "meaning"),
+    [
+        (FULL, "--distribute-saved-activations", "--sequence-parallel"),
+        (FULL, "--partition-activations", "--sequence-parallel"),
+        (f"{FULL} --activation-sharding hidden", "--distribute-checkpointed-activations", ""),
+        (f"{FULL} --use-distributed-optimizer", "--tensor-parallel-num-weight-shards 4", "--zero-stage 3"),
+        ("--num-experts 2", "--expert-tensor-parallel-num-weight-shards 2", "--zero-stage 3"),
+        (
+            "--num-experts 2 --expert-model-parallel-size 2",
+            "--tensor-parallel-num-weight-shards 4",
+            "--zero-stage 3 --attention-weight-sharding both",
+        ),
+        (
+            "--bf16 --use-megatron-fsdp",
+            "--megatron-fsdp-main-grads-dtype bf16 --megatron-fsdp-grad-comm-dtype bf16",
+            "--main-grads-dtype bf16",
+        ),
+    ],
+)
+def test_megatrons_ways_to_save_memory_are_spellings_of_ours(model, flag, meaning):
+    config = job(f"{model} {flag}", world=4)
+    assert config.flags == job(f"{model} {meaning}", world=4).flags and notices(config) == ()
+    assert notices(job(flag.replace("shards 4", "shards 1").replace("shards 2", "shards 1")))[0].startswith("Ignored")
+
+
+def test_deepspeeds_ways_to_save_memory_are_honoured_or_say_what_they_cost(tmp_path):
+    settings = {
+        "activation_checkpointing": {"partition_activations": True, "cpu_checkpointing": True},
+        "data_types": {"grad_accum_dtype": "bf16"},
+        "zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}},
+    }
+    (path := tmp_path / "ds.json").write_text(json.dumps(settings))
+    config = job(f"{FULL} --deepspeed_config {path}", world=4)
+    meaning = "--sequence-parallel --checkpoint-in-cpu --main-grads-dtype bf16 --zero-stage 3"
+    assert config.flags == job(f"{FULL} {meaning}", world=4).flags
+    assert notices(config)[0].startswith('Warning: "zero_optimization.offload_param.device" (DeepSpeed) is ignored')
+    path.write_text(json.dumps({"activation_checkpointing": {"cpu_checkpointing": False}}))
+    assert job(f"{FULL} --checkpoint-in-cpu --deepspeed_config {path}", world=4).offload.checkpoint_in_cpu
 
 
 def test_only_a_flag_that_leaves_the_model_alone_is_to_be_dropped():

@@ -155,11 +155,31 @@ def test_a_dry_run_that_no_layout_fits_says_so_and_ends_well(plan):
 
 
 def test_the_search_recomputes_no_more_layers_than_it_must(plan):
-    flags = f"{LLAMA_8B} --seq-length 65536 --max-position-embeddings 65536 --num-layers 8 --world-size 1"
-    first, *_ = plan(f"{flags} --gpu-memory 105")["layouts"]
+    flags = f"{LLAMA_8B} --seq-length 65536 --max-position-embeddings 65536 --world-size 1 --global-batch-size 2"
+    every_layer = plan(f"{flags} --recompute-granularity full --keep-attention-output --gpu B300")["peak_bytes"]
+    room = every_layer + 14 * 2**30  # too little for any choice of modules
+    first, *_ = plan(f"{flags} --gpu-memory {room / USABLE / 2**30} --host-memory 0")["layouts"]
     layers = int(re.search(r"--recompute-method block --recompute-num-layers (\d+)", first["flags"])[1])
-    fewer = f"{flags} {first['flags']} --recompute-num-layers {layers - 1} --gpu H200"
-    assert first["peak_bytes"] <= USABLE * 105 * 2**30 < plan(fewer)["peak_bytes"]
+    fewer = f"{flags} {first['flags']} --recompute-num-layers {layers - 1} --gpu B300"
+    assert "--keep-attention-output" in first["flags"] and first["peak_bytes"] <= room < plan(fewer)["peak_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "offered"),
+    [
+        ("--seq-length 65536 --gpu-memory 105 --host-memory 0", "--recompute-modules"),
+        ("--seq-length 65536 --gpu-memory 105 --recompute-activations --recompute-modules mlp", "--cpu-offloading-num"),
+        ("--seq-length 4096 --gpu-memory 40 --host-memory 30", "--optimizer-offload-fraction"),
+    ],
+)
+def test_the_search_recomputes_modules_and_offloads_within_the_hosts_memory(plan, flags, offered):
+    flags = f"{LLAMA_8B} --max-position-embeddings 65536 --num-layers 8 --world-size 1 --global-batch-size 2 {flags}"
+    first, *_ = plan(flags)["layouts"]
+    run = job(flags + " --dry-run").run
+    assert offered in first["flags"] and first["peak_bytes"] <= USABLE * run.gpu_memory * 2**30
+    assert first["host_bytes"] <= USABLE * (run.host_memory if "--host" in flags else 2 * run.gpu_memory) * 2**30
+    again = plan(" ".join([*without(flags.split(), *first["drop"]), first["flags"]]))
+    assert [again[key] for key in ("peak_bytes", "host_bytes")] == [first["peak_bytes"], first["host_bytes"]]
 
 
 @pytest.mark.parametrize(
@@ -237,7 +257,7 @@ def test_listed_layouts_fit_come_fastest_first_and_are_what_their_flags_give(pla
 )
 def test_advice_keeps_the_recompute_that_its_peak_needs(plan, recompute):
     flags = f"{LLAMA_8B} --seq-length 32768 --max-position-embeddings 32768 {recompute}"
-    first, *_ = plan(f"{flags} --gpu-memory 23")["layouts"]
+    first, *_ = plan(f"{flags} --gpu-memory 23 --host-memory 0")["layouts"]
     assert "--recompute-granularity full" in first["flags"] and set(first["drop"]) <= set(flags.split())
     again = plan(" ".join([*without(flags.split(), *first["drop"]), first["flags"]]))
     assert again["peak_bytes"] == first["peak_bytes"]
