@@ -116,25 +116,26 @@ class Survivors:
         """Surrounds the work inside a capture."""
         lasting = self._calls[kind]
 
+        def placed_whole(call: Call) -> bool:
+            return sum(lasting[call].values()) > 1 / 2
+
         def perform(call: Call, operator: Callable[[], Any]) -> Any:
             if call not in lasting:
                 return operator()
             in_pool = private.allocating_in(self._pools[owner().pool], self._device)
-            if sum(lasting[call].values()) > 1 / 2:
+            if placed_whole(call):
                 with in_pool:
                     return operator()
             # Most of what it makes is short-lived, as attention's output is when it moves to the host.
             results, places = operator(), count()
             with in_pool:
-                return type(results)(
-                    x.clone() if isinstance(x, torch.Tensor) and next(places) in lasting[call] else x for x in results
-                )
+                return private.map_tensors(lambda x: x.clone() if next(places) in lasting[call] else x, results)
 
         with _Watch(owner, perform) as watch:
             yield
         found: dict[Owner, list[int]] = {}
-        for call, _, _, made_by, storage in watch.survivors():
-            if call not in lasting:
+        for call, result, _, made_by, storage in watch.survivors():
+            if call not in lasting or not (result in lasting[call] or placed_whole(call)):
                 raise RuntimeError(f"a result of {call[0]} outlives its graph, and did not in the rehearsal")
             if (alive := storage()) is not None and alive.device == self._device:
                 found.setdefault(made_by, []).append(alive.data_ptr())

@@ -206,7 +206,8 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         before, gather, seed, layers, link, matmuls, place, trains = ctx.plan
-        x, *narrows = ctx.saved_tensors or (None,)
+        saved: Sequence[Any] = ctx.saved_tensors or (None,)
+        x, *narrows = saved
         if ctx.stored is not None:
             x, ctx.stored = ctx.stored._replace(by_column=x), None
         if ctx.remake is not None:

@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -81,7 +81,8 @@ class _Saved:
         self.tensor: Tensor | None = x if isinstance(x, torch.nn.Parameter) else x.detach()
         self.unit, self.version = unit, private.version(x)
         self.storage: _Storage | None = None
-        self._dtype, self._geometry = x.dtype, ((), (), 0)
+        self._dtype = x.dtype
+        self._geometry: tuple[Any, ...] = ()
 
     @property
     def changed(self) -> bool:

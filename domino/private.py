@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 foreach_copy_, foreach_mul_, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
 fused_adamw_, fused_sgd_, scaled_mm = torch._fused_adamw_, torch._fused_sgd_, torch._scaled_mm
@@ -103,6 +104,11 @@ def storages(tree: Any) -> list[torch.UntypedStorage]:
     if isinstance(tree, tuple | list | dict):
         return [each for branch in (tree.values() if isinstance(tree, dict) else tree) for each in storages(branch)]
     return [tree.untyped_storage()] if isinstance(tree, Tensor) else []
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Replaces the tensors in nested tuples, lists and dicts, in the order of `storages`."""
+    return tree_map_only(Tensor, function, tree)
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
