@@ -155,7 +155,7 @@ def fill(wanted: Iterable[tuple[Stored, Shard]]) -> None:
         for piece, box, target in copies[blob]:
             target.copy_(piece.view(values)[box])
 
-    jobs = [*reads, *(partial(copy, blob) for blob in copies)]
+    jobs: list[Callable[[], object]] = [*reads, *(partial(copy, blob) for blob in copies)]
     if len(jobs) == 1:  # starting a thread takes longer than reading a small tensor
         jobs[0]()
         return

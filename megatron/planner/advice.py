@@ -235,8 +235,7 @@ def _tokens_a_second(job: Candidate) -> float:
 
 def _mfu(job: Candidate) -> str:
     config, peak = job.config, job.cluster.peak_tflops
-    frozen = bool(config.lora.lora_rank)
-    flops = _tokens_a_second(job) * flops_per_token(config.model, config.moe, causal=False, frozen=frozen)
+    flops = _tokens_a_second(job) * flops_per_token(config.model, config.moe, causal=False, lora=config.lora)
     return f"{flops / config.world_size / peak / 1e12:.1%}" if peak else ""
 
 

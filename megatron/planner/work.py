@@ -7,6 +7,8 @@ from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.planner.rank import RankPlan
 from megatron.planner.state import placed
+from megatron.spec.adapters import is_target
+from megatron.spec.experts import MoeSpec
 from megatron.spec.model import Branch, EmbeddingSpec, HeadSpec, LayerSpec, PredictionSpec, Unit
 from megatron.spec.work import BIAS, DROPOUT, LOOKUP, LOSS, NORM, Kernel, Work
 from megatron.spec.workload import Workload
@@ -63,4 +65,7 @@ def _branch(branch: Branch, work: Work) -> None:
             work.multiply(sum(len(each.rows) for each in stack), stack[0].width, tokens, fp8=fp8)
         elif stack and stack[0].role == "bias" and not stack[0].expert:
             work.run(BIAS, sum(len(each.rows) for each in stack) * tokens * workload.element)
+        for matrix in (each for each in stack if is_target(each, workload.config.lora)):
+            met = sublayer.expert_tokens(workload) if matrix.expert and isinstance(sublayer, MoeSpec) else tokens
+            work.adapt(len(matrix.rows), matrix.width, met)
     sublayer.add_work(work)

@@ -29,9 +29,8 @@ class Logs:
         self.metrics = MetricsFile(flags.metrics_file, self.note) if flags.metrics_file else None
         self.dashboards = Dashboards(config, device, job.checkpoints.run_id, job.progress, self.note)
         self.stragglers = Stragglers(job.hosts, config.health.slow_rank_factor)
-        frozen = bool(config.lora.lora_rank)
-        self.causal_flops = flops_per_token(config.model, config.moe, causal=True, frozen=frozen)
-        self.full_flops = flops_per_token(config.model, config.moe, causal=False, frozen=frozen)
+        self.causal_flops = flops_per_token(config.model, config.moe, causal=True, lora=config.lora)
+        self.full_flops = flops_per_token(config.model, config.moe, causal=False, lora=config.lora)
         self.peak = flags.peak_tflops or (peak_tflops(torch.cuda.get_device_name()) if device.type == "cuda" else None)
         if sys.stderr.isatty():
             self.bar = tqdm(total=job.last_iteration, initial=job.progress.iteration, leave=False, dynamic_ncols=True)

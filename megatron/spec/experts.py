@@ -140,8 +140,12 @@ class MoeSpec(Sublayer):
         copies = _routing(workload)[1]
         return _padded(self.topk * copies, workload) / copies
 
+    def expert_tokens(self, workload: Workload) -> float:
+        """Returns the number of tokens that each expert gets, if all are evenly loaded."""
+        senders = workload.layout.size(workload.layout.dispatch_axes)
+        return self.tokens(workload) * senders * self.topk / self.count
+
     def add_work(self, work: Work) -> None:
-        """The experts are taken to be evenly loaded."""
         workload, layout, mlp = work.workload, work.workload.layout, self.experts
         tokens, senders, fp8 = (
             self.tokens(workload),
@@ -150,7 +154,7 @@ class MoeSpec(Sublayer):
         )
         held, width = len(share(self.count, layout.ep, 0)), len(share(mlp.width, layout.etp, 0))
         for rows, columns in (((1 + mlp.gated) * width, mlp.hidden), (mlp.hidden, width)):
-            work.multiply(held * rows, columns, tokens * senders * self.topk / self.count, fp8=fp8, stacked=held)
+            work.multiply(held * rows, columns, self.expert_tokens(workload), fp8=fp8, stacked=held)
             if not workload.fused:
                 # A matmul then takes one expert at a time. A GPU has a grouped one for all but the weights' gradients.
                 work.operators += EXPERT_OPERATORS * (1 if workload.gpu else 3) * held * workload.slices

@@ -17,7 +17,7 @@ from megatron.config.model import ModelConfig
 from megatron.config.model.lora import LoraConfig
 from megatron.config.moe import MoEConfig
 from megatron.config.parallel import SOFTMAX_BLOCK
-from megatron.spec.adapters import check_targets, with_adapters
+from megatron.spec.adapters import check_targets, is_factor, with_adapters
 from megatron.spec.sublayers import NORM_MODULES, NormSpec, Site, Sublayer, check_modules
 from megatron.spec.weights import Cut, Layer, Stack, Weight
 from megatron.spec.workload import Workload
@@ -321,13 +321,17 @@ def spec_of(config: Config) -> ModelSpec:
     return describe_adapted(config.model, config.moe, config.lora, one_qkv_matmul=not config.compute.no_fused_qkv)
 
 
-def flops_per_token(model: ModelConfig, moe: MoEConfig, *, causal: bool, frozen: bool = False) -> float:
-    """What the model needs, whatever is recomputed or padded. Megatron's log line is `causal`, and MFU is not.
+def flops_per_token(model: ModelConfig, moe: MoEConfig, *, causal: bool, lora: LoraConfig | None = None) -> float:
+    """Returns what the model needs, whatever is recomputed or padded. Megatron's log line is `causal`, and MFU is not.
 
-    A `frozen` model computes no weight gradients. Its adapters are not counted.
+    With LoRA, only the adapters have weight gradients.
     """
-    if frozen:  # at length 1 nearly all the work is the matrices'
-        matrices = flops_per_token(replace(model, seq_length=1), moe, causal=True)
-        return flops_per_token(model, moe, causal=causal) - matrices / 3
+    if lora and lora.lora_rank:
+        # At length 1 nearly all the work is the matrices'.
+        weight_gradients = flops_per_token(replace(model, seq_length=1), moe, causal=True) / 3
+        routed = moe.moe_router_topk / (moe.num_experts or 1)
+        factors = (each for each in describe_adapted(model, moe, lora).weights.values() if is_factor(each.name))
+        adapters = sum(6 * math.prod(each.shape) * (routed if each.expert else 1) for each in factors)
+        return flops_per_token(model, moe, causal=causal) - weight_gradients + adapters
     spec = describe(model, moe)
     return sum(layer.flops(model.seq_length, causal) for layer in spec.layers) + 6 * math.prod(spec.head.words.shape)

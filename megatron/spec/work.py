@@ -58,7 +58,7 @@ class Work:
     def multiply(self, rows: int, columns: int, tokens: float, *, fp8: bool, stacked: int = 1) -> None:
         """`rows` are those of `stacked` matrices, each of which meets `tokens` of its own."""
         workload = self.workload
-        frozen = bool(workload.config.lora.lora_rank)  # then there is no weight gradient, and adapters' FLOPs are few
+        frozen = bool(workload.config.lora.lora_rank)  # then there is no weight gradient
         self.matmuls += (4 if frozen else 6) * rows * columns * tokens / (FP8_SPEEDUP if fp8 else 1)
         self.weights += (
             2 * rows * columns * workload.slices * (workload.element + (0 if frozen else workload.gradient_element))
@@ -66,3 +66,7 @@ class Work:
         self.operators += LINEAR_OPERATORS * workload.slices
         if fp8:
             self.run(QUANTISE, (rows + columns * stacked) / 2 * tokens * workload.element, times=2)
+
+    def adapt(self, rows: int, columns: int, tokens: float) -> None:
+        """Adds the FLOPs of both factors of a matrix's adapter, which never run in FP8."""
+        self.matmuls += 6 * self.workload.config.lora.lora_rank * (rows + columns) * tokens

@@ -13,11 +13,15 @@ import pytest
 from benchmarks import recorded
 from benchmarks.gpu_parts.jobs import LLAMA_8B, QWEN_MOE_SHORT, TP
 from megatron.config.fit import USABLE
+from megatron.config.layout import Layout
 from megatron.errors import UserError
 from megatron.planner.advice import WITH_EXPERTS
 from megatron.planner.cluster import Cluster
+from megatron.planner.rank import RankPlan
 from megatron.planner.rounds import RoundTime, idle_share, step_seconds
+from megatron.planner.work import work_of
 from megatron.spec.experts import with_margin
+from megatron.spec.model import flops_per_token
 from megatron.spec.program import Schedule, rounds_of, sources
 from megatron.trainer.dry_run import dry_run
 from megatron.trainer.main import train
@@ -314,3 +318,23 @@ def test_the_search_takes_under_20_s_at_16384_ranks(plan, model):
 def test_a_plan_file_that_cannot_be_written_is_named(tmp_path):
     with pytest.raises(UserError, match="Cannot write --plan-file"):
         dry_run(job(f"--dry-run --plan-file {tmp_path}"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "per_rank"),
+    [
+        ("--lora-targets attention.q down", (64 + 64) + (96 + 64)),
+        ("--lora-targets up --num-experts 4 --moe-router-topk 2", 2 * (64 + 96)),
+    ],
+)
+def test_adapters_flops_count_in_the_plan_and_in_mfu(flags, per_rank):
+    """`per_rank` is the number of adapter weights that a token meets, for each unit of --lora-rank."""
+
+    def flops(rank):
+        sizes = "--num-layers 1 --hidden-size 64 --num-attention-heads 4 --ffn-hidden-size 96 --padded-vocab-size 64"
+        config = job(f"{sizes} --seq-length 8 --max-position-embeddings 8 {flags} --lora-rank {rank}", 1)
+        (plan,) = RankPlan.all_of(config, Layout.of(config, 1))
+        planned = sum(work_of(branch, plan.workload).matmuls for branch in plan.order[1].branches)
+        return planned / plan.workload.tokens, flops_per_token(config.model, config.moe, causal=False, lora=config.lora)
+
+    assert [more - less for more, less in zip(flops(5), flops(2))] == pytest.approx([3 * 6 * per_rank] * 2)
