@@ -114,6 +114,8 @@ class Partner(Generic[T]):
                 self.take_turn()
             else:
                 self._link.deferred.run_next()
+        # Backward shows no sign of a layer that has no linear layer or collective. Later forwards must not wait for it.
+        self._entered[False].update((self._ended, unit) for unit in self._layers.backward)
         self._ended += 1
 
     def take_turn(self) -> None:

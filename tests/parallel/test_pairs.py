@@ -1,12 +1,18 @@
 """One micro-batch's forward under another's backward: exact, hidden in both passes, and within its memory."""
 
 from collections import Counter
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
+from megatron.api import Block, Recipe
 from megatron.engine.meter import MemoryMeter
+from megatron.engine.step import Engine
+from megatron.tools.selfcheck import compare
 from megatron.tools.selfcheck.compare import DOCUMENTS, LLAMA, RATES, Case, build_engine, random_batches, run_engine
+from tests.parallel.events import record_step
 from tests.parallel.exact import BOTH_SPLITS, CP, EP, ETP, PP, SPLITS, TP, assert_match, crossed
 from tests.parallel.replay import replay
 from tests.parallel.test_any_combination import run_and_log
@@ -101,6 +107,28 @@ def test_where_two_pairs_meet_a_layers_matmul_hides_each_collective(pool, flags)
     later_pairs = large[paired[len(paired) // 3] : paired[-1]]
     assert len(later_pairs) > 25
     assert [f.launch for f in later_pairs if all(product.sizes & VOCABULARY for product in f.under)] == []
+
+
+class SkipsTheFirstLayer(Block):
+    def __init__(self, builder, layer):
+        super().__init__(builder, layer)
+        self.skips = layer == 0
+
+    def forward(self, x, context):
+        return x if self.skips else (yield from super().forward(x, context))
+
+
+def record_with_a_skipped_layer(case, mesh):
+    with mock.patch.object(compare, "Engine", partial(Engine, recipe=Recipe(block=SkipsTheFirstLayer))):
+        return record_step(case, mesh)
+
+
+def test_a_layer_that_backward_never_meets_does_not_hold_up_later_pairs(pool):
+    """A user's block may have no stock part, and only those tell where backward is."""
+    rank = pool.run(record_with_a_skipped_layer, Case(2, f"{TP} 2 --num-layers 3 {WHOLE}", micro_batches=8))[0]
+    forward = [flight for flight in of_layers(rank) if flight.launch.paired_forward]
+    hidden = [sum(bool(flight.under) for flight in forward[start : start + 4]) for start in range(0, len(forward), 4)]
+    assert len(hidden) == 7 and min(hidden) >= hidden[0] > 0
 
 
 def test_only_a_rounds_ends_are_sliced(pool):
