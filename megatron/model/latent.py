@@ -62,7 +62,7 @@ class LatentAttention(Attending):
 
     def _through_heads(self, context: Context, x: Operand) -> Step[Tensor]:
         """Returns the outputs of the heads that this rank attends with."""
-        spec, pieces = self._spec, self._expand(x)
+        spec, pieces = self._spec, self._expand(x, context)
         del x
         if self._ulysses is not None:
             arriving = self._ulysses.to_heads(torch.cat(pieces, 2), context.token_counts)
@@ -77,11 +77,13 @@ class LatentAttention(Attending):
             out = yield from self._ulysses.to_tokens(out, context.token_counts)
         return (yield from self.project(out, context))
 
-    def _expand(self, x: Operand) -> tuple[Tensor, ...]:
+    def _expand(self, x: Operand, context: Context) -> tuple[Tensor, ...]:
         """[tokens, heads, width] each: queries, keys without RoPE beside values, and the part that keys share."""
         spec, link, matmuls = self._spec, self._builder.mesh.link, self._builder.kernels.matmuls
 
-        def up(latent: Tensor, norm: Norm | None, matrix: Parameters) -> Tensor:
+        def up(latent: Tensor, norm: Callable[[Tensor], Tensor] | None, matrix: Parameters) -> Tensor:
+            if norm and self._reruns and not self._builder.stock_blocks:  # a user's norm must draw the same again
+                norm = context.seeded(norm, matrix.spec.weights[0].name, across_tp=True)
             normed = Operand(latent if norm is None else norm(latent), seed=x.seed)
             return linears(normed, [matrix.affine], link, matmuls)[0]
 

@@ -78,7 +78,8 @@ class MoE(SublayerModule):
         if self.folded:
             tokens, places = context.residual.own_tokens(tokens), context.residual.own_tokens(places)
         gate = None if self.shared_gate is None else F.linear(tokens, self.shared_gate.weight).sigmoid()
-        return remade(Operand(tokens, seed=x.seed)), gate, *(yield from self.router(tokens, places, context))
+        choices, weights, counts = yield from self.router(tokens, places, context)
+        return remade(Operand(tokens, seed=x.seed)), gate, choices, weights, counts
 
     def _collect(self, sums: Sums, dispatch: TokenDispatch | None, shared: Tensor, context: Context) -> Step[Tensor]:
         """Computes the experts' last matmul, and takes its result back to the tokens and to the stream's layout."""
