@@ -71,6 +71,12 @@ class Noisy(Block):
         return x + F.dropout((yield from super().forward(x, context)) - x)
 
 
+class NoisyLatent(Noisy):
+    def __init__(self, builder, layer):
+        super().__init__(builder, layer)
+        self.attention.kv_norm = nn.Sequential(self.attention.kv_norm, nn.Dropout(0.5))
+
+
 def noisy_loss(losses, normalisers, labels):
     return losses * torch.rand_like(losses)
 
@@ -100,6 +106,11 @@ def slope_and_evaluations(case, mesh, recipe):
         (f"{TP} 2 --recompute-activations", Recipe(Noisy)),
         (f"{TP} 2 --sequence-parallel", Recipe(loss=noisy_loss)),
         slow(HIDDEN, Recipe(Noisy, noisy_loss)),
+        slow(
+            f"{TP} 2 --sequence-parallel {LATENT} --qk-layernorm --recompute-activations "
+            "--recompute-modules mla_up_proj mlp layernorm",
+            Recipe(NoisyLatent),
+        ),
         slow(f"{TP} 2 --recompute-granularity full", Recipe(Noisy)),
     ],
 )
