@@ -61,15 +61,13 @@ class Config:
     def replace(self, **values: Any) -> "Config":
         """A copy with these fields changed, whichever sections they are in. `validate` checks the result."""
         changed = {"world_size": values.pop("world_size", self.world_size)}  # the job's, not the dry run's flag
-        for name in SECTIONS:
-            section = getattr(self, name)
-            if mine := {
-                each.name: values.pop(each.name) for each in dataclasses.fields(section) if each.name in values
-            }:
-                changed[name] = dataclasses.replace(section, **mine)
+        for name, fields in _FIELDS.items():
+            if mine := {each: values.pop(each) for each in fields.intersection(values)}:
+                changed[name] = dataclasses.replace(getattr(self, name), **mine)
         return dataclasses.replace(self, **changed, **values)
 
 
 SECTIONS: dict[str, type] = {
     name: kind for name, kind in get_type_hints(Config).items() if getattr(kind, "__name__", "").endswith("Config")
 }
+_FIELDS = {name: frozenset(each.name for each in dataclasses.fields(kind)) for name, kind in SECTIONS.items()}

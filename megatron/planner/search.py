@@ -9,6 +9,7 @@ import math
 from bisect import insort
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice, product
 from typing import Any, NamedTuple
@@ -382,7 +383,7 @@ def _micro_batches(candidate: Candidate, tokens: int) -> list[int]:
     config, layout, found = candidate.config, candidate.layout, [1]
     for rows in fit.divisors(config.run.full_batch(layout.dp) // layout.dp):
         small = 2 * found[-1] <= rows <= tokens * layout.cp / config.model.seq_length
-        if small and not config.replace(micro_batch_size=rows).run.batch_problems(layout.dp):
+        if small and not replace(config.run, micro_batch_size=rows).batch_problems(layout.dp):
             found.append(rows)
     return found
 
