@@ -11,6 +11,7 @@ from megatron.config.spellings import Implied
 
 LARGEST_FILE = 2**20
 OFFLOAD_DEVICE = "zero_optimization.offload_optimizer.device"
+OLD_OFFLOAD = "zero_optimization.cpu_offload"
 GRADIENT_TYPE = "data_types.grad_accum_dtype"
 
 FIELD_OF_KEY = {
@@ -18,7 +19,7 @@ FIELD_OF_KEY = {
     "train_micro_batch_size_per_gpu": "micro_batch_size",
     "gradient_clipping": "clip_grad",
     "zero_optimization.stage": "zero_stage",
-    "zero_optimization.cpu_offload": "optimizer_cpu_offload",
+    OLD_OFFLOAD: "optimizer_cpu_offload",
     OFFLOAD_DEVICE: "optimizer_cpu_offload",
     "zero_optimization.offload_optimizer.ratio": "optimizer_offload_fraction",
     "activation_checkpointing.partition_activations": "distribute_saved_activations",
@@ -34,12 +35,11 @@ FIELD_OF_KEY = {
     "fp16.hysteresis": "hysteresis",
 }
 # Keys that save memory under DeepSpeed and are ignored here, each with its cost and what to use.
-COSTLY_KEYS = {
-    "zero_optimization.offload_param.device": (
-        "each GPU keeps its shard of the 16-bit weights and of the gradients, 6 bytes a parameter over the "
-        "data-parallel ranks; use --optimizer-cpu-offload, and --main-grads-dtype bf16 or more GPUs"
-    )
-}
+COSTLY_KEYS = dict.fromkeys(
+    (f"zero_optimization.{key}" for key in ("offload_param.device", "cpu_offload_param", "cpu_offload_params")),
+    "each GPU keeps its shard of the 16-bit weights and of the gradients, 6 bytes a parameter over the "
+    "data-parallel ranks; use --optimizer-cpu-offload, and --main-grads-dtype bf16 or more GPUs",
+)
 # Sections that would change what is trained, each with the way to say it here.
 REFUSED = {
     "optimizer": "use --optimizer, --lr, --adam-beta1 and their like",
@@ -101,15 +101,16 @@ def read_deepspeed(path: str, flags: Mapping[str, Flag]) -> DeepSpeedFile:
 
 def _asks_for_nothing(key: str, value: Any) -> bool:
     """Says whether a key that saves memory is switched off, which leaves the choice to the command line."""
-    optional = key.startswith("activation_checkpointing.") or key in (GRADIENT_TYPE, *COSTLY_KEYS)
+    keys = OFFLOAD_DEVICE, OLD_OFFLOAD, GRADIENT_TYPE, *COSTLY_KEYS
+    optional = key.startswith("activation_checkpointing.") or key in keys
     return optional and (value is None or value is False or value == "none")
 
 
 def _read(key: str, value: Any, flag: Flag) -> Any:
     if key == OFFLOAD_DEVICE:
-        if value not in ("cpu", "none", None):
+        if value != "cpu":
             raise ValueError(f'must be "cpu" or "none", not {quoted(json.dumps(value))}')
-        return value == "cpu"
+        return True
     if key == GRADIENT_TYPE and value == "fp16":  # bf16 takes as little memory
         return "bf16"
     if flag.type is bool:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from megatron.config import parse
+from megatron.config.notices import notices
 from megatron.errors import UserError
 from megatron.job import host_memory as machine
 from megatron.optim.optimizer import Optimizer
@@ -131,10 +132,10 @@ def test_the_fewest_buckets_that_have_the_fraction_are_offloaded(fraction):
     assert sum(sizes) >= wanted and (not sizes or sum(sizes[:-1]) < wanted)
 
 
-def with_deepspeed(tmp_path, offload):
+def with_deepspeed(tmp_path, offload, *flags):
     path = tmp_path / "ds.json"
     path.write_text(json.dumps({"zero_optimization": {"stage": 2, **offload}}))
-    return parse([*SMALL.split(), "--deepspeed_config", str(path)], 2)
+    return parse([*SMALL.split(), *flags, "--deepspeed_config", str(path)], 2)
 
 
 def test_deepspeed_s_spellings(tmp_path):
@@ -142,11 +143,21 @@ def test_deepspeed_s_spellings(tmp_path):
         ({"offload_optimizer": {"device": "cpu", "ratio": 0.3}}, 0.3),
         ({"offload_optimizer": {"device": "none"}}, 0),
         ({"cpu_offload": True}, 1),
+        ({"cpu_offload": False, "offload_optimizer": {"device": "cpu"}}, 1),
     ]:
         assert with_deepspeed(tmp_path, offload).optimizer.offloaded_share == share
     with pytest.raises(UserError, match=r'offload_optimizer.device" in .* must be "cpu" or "none"'):
         with_deepspeed(tmp_path, {"offload_optimizer": {"device": "nvme"}})
     assert Case(1, "--cpu-optimizer").config.optimizer.offloaded_share == 1
+
+
+@pytest.mark.parametrize("off", [{"offload_optimizer": {"device": "none"}}, {"cpu_offload": False}])
+def test_the_flag_that_a_dry_run_offers_may_be_added_to_a_deepspeed_file_without_offload(tmp_path, off):
+    assert with_deepspeed(tmp_path, off, OFFLOAD).optimizer.offloaded_share == 1
+
+
+def test_deepspeed_s_older_key_for_offloaded_weights_gets_its_cost(tmp_path):
+    assert "may need more memory" in notices(with_deepspeed(tmp_path, {"cpu_offload_params": True}))[0]
 
 
 def write_machine(root, files):
