@@ -3,18 +3,20 @@
 The momentum lies as the master weights do, so it is cut, saved and loaded like Adam's moments. Each matrix has one
 owner in the whole job, and the work goes in rounds of bounded size (exchange.py):
 
+    fetch     momentum that is offloaded comes from the host
     gather    an all-to-all in the team brings the momentum's pieces to their owners
     iterate   each owner orthogonalises its matrices, in batches of one shape
     return    an all-to-all in the team brings the updates' pieces to all that hold them
     spread    an all-reduce gives each replica the others' updates. All terms but one are 0, so the sum is exact.
 
 A round is a generator that yields while its collective is in flight, and runs one turn behind the round before. So
-iterations overlap the next round's gather, and the return and the spread of the rounds before. Replicas apply the same
-bits. Ranks cannot know of a skipped step without reading the device, so they do all its work and apply none.
+iterations overlap the fetch and the gather of the rounds after, and the return and the spread of the rounds before.
+Replicas apply the same bits. Ranks cannot know of a skipped step without reading the device, so they do all its work
+and apply none.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 
@@ -65,7 +67,9 @@ class Muon:
 
     def _round(self, work: Round, lr: float, weight_decay: float, skip: Tensor) -> Iterator[None]:
         # What is in flight is popped, never named, so that its buffer is freed as soon as it has been read.
-        flights = [self._gather(work, work.inward)] if work.inward else []
+        fetches = [self._fetch(work.inward)] if work.inward else []
+        yield
+        flights = [self._gather(work, work.inward, fetches.pop()())] if work.inward else []
         yield
         if work.inward and work.outward:
             batches = self._assemble(work.shapes, work.inward.windows, flights.pop().wait())
@@ -83,14 +87,15 @@ class Muon:
                 yield
             self._apply(spread, flights.pop().wait(), lr, weight_decay, skip)
 
-    def _gather(self, work: Round, traffic: Traffic) -> Pending:
+    def _fetch(self, traffic: Traffic) -> Callable[[], Tensor]:
         if not traffic.spans:
-            sent = torch.empty(0, dtype=self._wide, device=self._mesh.device)
-        else:
-            sent = self._offload.joined(traffic.spans)
-            if self._config.muon_nesterov:
-                grads = torch.cat([span.grad for span in traffic.spans]).to(self._wide)
-                sent.lerp_(grads, 1 - self._config.muon_momentum)
+            return lambda: torch.empty(0, dtype=self._wide, device=self._mesh.device)
+        return self._offload.joining(traffic.spans)
+
+    def _gather(self, work: Round, traffic: Traffic, sent: Tensor) -> Pending:
+        if traffic.spans and self._config.muon_nesterov:
+            grads = torch.cat([span.grad for span in traffic.spans]).to(self._wide)
+            sent.lerp_(grads, 1 - self._config.muon_momentum)
         return work.team.all_to_all(sent, traffic.span_counts, traffic.window_counts)
 
     def _assemble(self, shapes: list[tuple[int, int, int]], windows: list[Window], arrived: Tensor) -> list[Tensor]:

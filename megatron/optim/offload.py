@@ -5,7 +5,7 @@ the one before goes home. The last batches are still on their way home when the 
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -72,15 +72,20 @@ class Offload:
             fetch_next(after=self._leaving)  # which may still be writing what they read
         return parts()
 
-    def joined(self, spans: Sequence[Span]) -> Tensor:
-        """Returns a copy on the device of these spans' first moments, end to end."""
+    def joining(self, spans: Sequence[Span]) -> Callable[[], Tensor]:
+        """Starts to fetch these spans' first moments. The result returns a copy of them on the device, end to end."""
         moments = [span.moments[0] for span in spans]
         if not any(isinstance(span, HostSpan) for span in spans):
-            return torch.cat(moments)
+            return lambda: torch.cat(moments)
         sizes = [len(each) for each in moments]
         joined = torch.empty(sum(sizes), dtype=moments[0].dtype, device=self._device)
-        self._host.to_device(list(zip(joined.split(sizes), moments)), after=self._leaving).wait()
-        return joined
+        fetch = self._host.to_device(list(zip(joined.split(sizes), moments)), after=self._leaving)
+
+        def arrived() -> Tensor:
+            fetch.wait()
+            return joined
+
+        return arrived
 
     def finish(self) -> None:
         """Waits until the host's buffers hold the last update, and may be written."""

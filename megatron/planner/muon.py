@@ -16,17 +16,20 @@ class _Lane(NamedTuple):
     replicas: int
     held: int  # elements on this rank
     largest: int  # elements of a whole matrix
+    offloaded: bool  # some of their momentum is on the host
 
 
 def muon_buffers(rank: RankPlan) -> float:
     """Bytes, while a round is at work, the next is gathered and the one before is on its way back."""
     wide, narrow, most = rank.workload.wide_element, _narrow_element(rank), 0.0
-    for team, replicas, held, largest in _lanes(rank):
+    for team, replicas, held, largest, offloaded in _lanes(rank):
         own = max(largest, round_elements(held * team, team, replicas))
         spread = min(held, own * replicas, max(own, ROUND_ELEMENTS))
         flying = own * (2 if team > 1 else 1) * (wide + narrow)
         if replicas > 1:
             flying += spread * narrow
+        if offloaded:  # the round after the next is being fetched
+            flying += own * wide
         both_types = wide + narrow if narrow < wide else wide
         working = max(own * (wide + both_types), 3 * own * narrow, spread * both_types)
         most = max(most, working + flying if held > own * replicas else working)
@@ -38,7 +41,7 @@ def muon_traffic(rank: RankPlan) -> float:
     wide, narrow = rank.workload.wide_element, _narrow_element(rank)
     return sum(
         held * ((wide + narrow) * (1 - 1 / team) / replicas + 2 * narrow * (1 - 1 / replicas))
-        for team, replicas, held, _ in _lanes(rank)
+        for team, replicas, held, *_ in _lanes(rank)
     )
 
 
@@ -49,7 +52,12 @@ def _lanes(rank: RankPlan) -> list[_Lane]:
         for count, bucket in rank.buckets(kind):
             found[cut * bucket.shards, bucket.replicas].append((count, bucket))
     return [
-        _Lane(*ranks, sum(count * each.matrices for count, each in buckets), max(each.largest for _, each in buckets))
+        _Lane(
+            *ranks,
+            sum(count * each.matrices for count, each in buckets),
+            max(each.largest for _, each in buckets),
+            any(each.offloaded for _, each in buckets),
+        )
         for ranks, buckets in found.items()
     ]
 

@@ -155,25 +155,26 @@ def optimizer_seconds(rank: RankPlan, cluster: Cluster) -> float:
 
 
 def _offload_seconds(rank: RankPlan, cluster: Cluster) -> float:
-    """The fetches set the pace, and hide the kernels and the way home. Muon fetches its momentum twice."""
+    """The fetches set the pace, and hide the kernels and the way home."""
     workload, fetched, gradients = rank.workload, 0, 0
     for count, bucket in rank.buckets():
         if bucket.offloaded:
-            again = bucket.matrices * workload.wide_element // bucket.replicas if rank.config.uses_muon else 0
-            fetched += count * (optimizer_bytes(bucket, workload) + again)
+            fetched += count * optimizer_bytes(bucket, workload)
             gradients += count * bucket.shard * workload.gradient_element  # read for their norm
     return cluster.host_copy(fetched) + gradients / cluster.memory_bandwidth / 1e9
 
 
 def _muon_seconds(rank: RankPlan, cluster: Cluster) -> float:
-    """A stage's ranks share its matrices, and the rounds overlap their traffic."""
+    """A stage's ranks share its matrices, and the rounds overlap their traffic and a second fetch of the momentum."""
     layout, flags = rank.layout, rank.config.optimizer
     flops = sum(count * _muon_flops(unit, not flags.muon_no_split_qkv) for unit, count in rank.units.items())
     slowdown = {"medium": 1, "high": 2}.get(flags.muon_fp32_matmul_prec, FULL_PRECISION) if cluster.on_gpu else 1
     own = flops * flags.muon_num_ns_steps * layout.pp / layout.world_size
     everyone = ("tp", *layout.shard_axes("dense"), *layout.replica_axes("dense"))
     traffic = cluster.collective(layout, everyone, muon_traffic(rank), ring=False)
-    return max(own * slowdown / cluster.matmul_tflops / 1e12, traffic.seconds)
+    on_host = sum(count * bucket.matrices // bucket.replicas for count, bucket in rank.buckets() if bucket.offloaded)
+    fetching = cluster.host_copy(on_host * rank.workload.wide_element)
+    return max(own * slowdown / cluster.matmul_tflops / 1e12, traffic.seconds, fetching)
 
 
 @lru_cache(maxsize=64)

@@ -69,7 +69,7 @@ def count_in_one_batch():
         for _, (staged,) in offload.on_device([(None, [span])]):
             staged.moments[0].add_(1)
         if turn % 2:
-            seen.append(offload.joined([span])[0])
+            seen.append(offload.joining([span])()[0])
     return torch.stack(seen).tolist()
 
 

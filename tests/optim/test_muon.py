@@ -120,6 +120,7 @@ def record_update(case, mesh):
     engine.backward(random_batches(case.config, 1, dp_rank=mesh.dp.rank), 0)
     with FlopCounterMode(display=False) as counter, Products(mesh.link, None) as recorder:
         engine.optimizer.update(RATES, torch.tensor(1.0, dtype=torch.float64), torch.tensor(0.0))
+        engine.optimizer.finish()
     assert not recorder.open
     return (
         counter.get_total_flops(),
@@ -156,6 +157,13 @@ def test_each_of_four_ranks_does_a_quarter_and_its_traffic_overlaps(pool, flags)
         gathers, spreads = ([under for kind, under in own if kind == each] for each in ("all_to_all", "all_reduce"))
         assert len(gathers) >= 2 * muon.ROUNDS or len(spreads) >= muon.ROUNDS
         assert all(gathers[1:-1]) and all(spreads[:-2]), own
+
+
+def test_offloaded_momentum_is_fetched_under_an_earlier_round_s_iterations(pool):
+    for _, flights, _ in pool.run(record_update, Case(2, f"{DEEP} {TP} 2 --optimizer-cpu-offload")):
+        rounds = sum(kind == "all_to_all" for kind, _ in flights) // 2
+        hidden = sum(kind == "to_device" and under > 0 for kind, under in flights)
+        assert rounds >= muon.ROUNDS and hidden == rounds - 2  # no round iterates before the second gather
 
 
 def skipped_step(case, mesh):
@@ -207,7 +215,7 @@ def measure_update(case, mesh):
     engine, sent = Engine(case.config, mesh), []
 
     def count(event, launch):
-        if event == "launch":
+        if event == "launch" and launch.ranks:  # a copy has none
             sent.append(launch.bytes * (1 - 1 / len(launch.ranks)) * (1 + (launch.kind == "all_reduce")))
 
     mesh.link.observers.append(count)
