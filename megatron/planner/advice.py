@@ -178,6 +178,8 @@ def flags_of(config: Config, chosen: Candidate) -> str:
     names += [name for name in CHOSEN if new[name] != old[name] or name in RESTATED]
     if "global_batch_size" not in config.given:  # or it would follow the layout
         names.append("global_batch_size")
+    if "megatron_fsdp_main_grads_dtype" in config.given:  # it has no effect once --use-megatron-fsdp is dropped
+        names.append("main_grads_dtype")
     if old["pair_micro_batches"] == "auto" and new["pair_micro_batches"] == "off":  # beside a given split, auto is off
         names.remove("pair_micro_batches")
     if chosen.layout.tp == 1:

@@ -267,6 +267,13 @@ def test_advice_keeps_the_recompute_that_its_peak_needs(plan, recompute):
     assert again["peak_bytes"] == first["peak_bytes"]
 
 
+def test_advice_to_drop_megatron_fsdp_keeps_the_16_bit_gradients_that_its_peak_needs(plan):
+    flags = f"{LLAMA_8B} --use-megatron-fsdp --megatron-fsdp-main-grads-dtype bf16 --gpu L40S"
+    offered = next(each for each in plan(flags)["layouts"] if "--use-megatron-fsdp" in each["drop"])
+    again = plan(" ".join([*without(flags.split(), *offered["drop"]), offered["flags"]]))
+    assert again["peak_bytes"] == offered["peak_bytes"]
+
+
 def test_a_plan_file_replaces_no_link_folder_or_cluster_file(tmp_path):
     cluster, link, flags = tmp_path / "cluster.json", tmp_path / "link", "--dry-run --plan-file"
     cluster.write_text(text := Cluster.of_gpus("L40S").text)
