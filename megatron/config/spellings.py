@@ -32,7 +32,9 @@ class Spellings:
     megatron_fsdp_main_grads_dtype: GradientType = flag(
         "auto", "With --use-megatron-fsdp, either 16-bit type is --main-grads-dtype bf16."
     )
-    megatron_fsdp_grad_comm_dtype: GradientType = flag("auto", "Gradients are sent in the type in which they are kept.")
+    megatron_fsdp_grad_comm_dtype: GradientType = flag(
+        "auto", "Gradients are sent in the type in which they are kept, so fp32 keeps them in fp32."
+    )
     tensor_parallel_num_weight_shards: int | None = flag(
         None, "Above TP: --zero-stage 3, which shards at least as far.", least=1
     )
@@ -116,7 +118,8 @@ class Spellings:
             self.expert_tensor_parallel_num_weight_shards or 0
         ) > etp:
             values["zero_stage"] = 3
-        if self.use_megatron_fsdp and self.megatron_fsdp_main_grads_dtype in ("bf16", "fp16"):
+        narrow = self.megatron_fsdp_main_grads_dtype in ("bf16", "fp16")
+        if self.use_megatron_fsdp and narrow and self.megatron_fsdp_grad_comm_dtype != "fp32":
             values["main_grads_dtype"] = "bf16"
         # DeepSpeed's JSON can ask for this too, so it is read from the values.
         if given.get("distribute_saved_activations") and given.get("recompute_granularity") == "full" and tp > 1:

@@ -132,6 +132,13 @@ def test_megatrons_ways_to_save_memory_are_spellings_of_ours(model, flag, meanin
     assert notices(job(flag.replace("shards 4", "shards 1").replace("shards 2", "shards 1")))[0].startswith("Ignored")
 
 
+def test_gradients_that_are_to_be_sent_in_fp32_are_not_rounded():
+    config = job(
+        "--bf16 --use-megatron-fsdp --megatron-fsdp-main-grads-dtype bf16 --megatron-fsdp-grad-comm-dtype fp32"
+    )
+    assert config.compute.main_grads_dtype == "fp32" and "--megatron-fsdp-main-grads-dtype" in notices(config)[0]
+
+
 def test_deepspeeds_ways_to_save_memory_are_honoured_or_say_what_they_cost(tmp_path):
     settings = {
         "activation_checkpointing": {"partition_activations": True, "cpu_checkpointing": True},
