@@ -13,9 +13,11 @@ from megatron.config.layout import Layout
 from megatron.planner.memory import memory
 from megatron.planner.rank import RankPlan
 from megatron.tools.selfcheck.compare import LLAMA, Case
+from tests.checkpoint.runs import assert_same, tensors
 from tests.gpu.harness import JOB, assert_same_curve
 from tests.gpu.test_programs import DROPOUT, EXPERTS, FULL, INTERLEAVED, PAIRED, SEQ, WHOLE, postponing
 from tests.parallel.exact import EP, PP, TP
+from tests.parallel.test_recompute import MODULES
 
 DEEP = f"{JOB} --num-layers 4 --train-iters 2"
 LAYERS = "--min-offloaded-tensor-size 0 --cpu-offloading-num-layers 4"
@@ -35,6 +37,16 @@ def test_graphs_give_the_bits_of_the_run_without_offload(gpus, name):
     moved = gpus.train(world, f"{DEEP} {flags} {offload}")
     assert moved.replayed, moved.output
     assert_same_curve(moved, gpus.train(world, f"{DEEP} {flags} --cuda-graphs off"), 0)
+
+
+def test_both_offloads_beside_recompute_and_pairs_save_the_same_checkpoint(gpus, tmp_path):
+    job = f"""{DEEP} --num-layers 2 {EXPERTS} {EP} 2 --zero-stage 3 {WHOLE} {PAIRED} {MODULES} moe layernorm --bf16
+        --optimizer muon --exp-avg-dtype bf16 --hidden-dropout 0.1 --save-interval 1"""
+    offloads = f"{LAYERS} --optimizer-cpu-offload --async-save"
+    moved = gpus.train(2, f"{job} {offloads} --save {tmp_path}/moved", order="side-last")
+    assert moved.replayed, moved.output
+    assert_same_curve(moved, gpus.train(2, f"{job} --cuda-graphs off --save {tmp_path}/plain"), 0)
+    assert_same(tensors(tmp_path / "moved"), tensors(tmp_path / "plain"))
 
 
 @pytest.mark.parametrize(("order", "graphs"), [(o, g) for o in ("side-first", "side-last") for g in ("on", "off")])
