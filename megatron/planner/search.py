@@ -281,7 +281,7 @@ class Search:
 
     def _improved(self, best: Candidate, resizes: bool = True) -> Candidate:
         """Returns what changes of one flag at a time lead to. Only if it `resizes` is the micro-batch among them."""
-        tried, before = set[Config](), None
+        tried, before, uncut = set[Config](), None, best
         while best is not before:
             before = best
             for change in self._changes(before):
@@ -290,12 +290,17 @@ class Search:
                 other = best.changed(**savings.in_full(best.config) | change)
                 if other.config.parallel.input_split_dim != "none":
                     other = other.changed(**_sliced(other, other.config.run.micro_batch_size))
-                if other.config not in tried and _valid(other.config):
-                    tried.add(other.config)
-                    if self._fits_gpu(other):
-                        other = self._cut_back(other, best)
-                        if other.seconds < WORTHWHILE * best.seconds and self._fits(other):
-                            best = other
+                if other.config in tried or not _valid(other.config):
+                    continue
+                tried.add(other.config)
+                if not self._fits_gpu(other):
+                    continue
+                # With the same way to save memory, what is no faster and no smaller stays so when it is cut back.
+                if change.keys().isdisjoint(NOTHING) and other.seconds >= uncut.seconds and other.peak >= uncut.peak:
+                    continue
+                cut = self._cut_back(other, best)
+                if cut.seconds < WORTHWHILE * best.seconds and self._fits(cut):
+                    best, uncut = cut, other
         return best
 
     def _cut_back(self, candidate: Candidate, best: Candidate) -> Candidate:
