@@ -36,6 +36,7 @@ USUAL_TOKENS, MOST_TOKENS = 2**13, 2**17  # of a rank's micro-batch
 MOST_CHUNKS = 10
 WORTHWHILE = 0.998  # a change must bring the time below this share
 RECOMPUTE = 1.4  # a way to save memory that makes a step more than so many times as long is not cut back
+REPAID = 1.05  # less recompute seldom makes up for a change that makes a step longer than so many times
 CHUNKS = "num_virtual_stages_per_pipeline_rank"
 ATTENTION_SHARDS = "attention_weight_sharding"
 UNSET = (*stages.FLAGS, "fsdp_size", ATTENTION_SHARDS)
@@ -295,8 +296,7 @@ class Search:
                 tried.add(other.config)
                 if not self._fits_gpu(other):
                     continue
-                # With the same way to save memory, what is no faster and no smaller stays so when it is cut back.
-                if change.keys().isdisjoint(NOTHING) and other.seconds >= uncut.seconds and other.peak >= uncut.peak:
+                if change.keys().isdisjoint(NOTHING) and not _promising(other, uncut):
                     continue
                 cut = self._cut_back(other, best)
                 if cut.seconds < WORTHWHILE * best.seconds and self._fits(cut):
@@ -316,9 +316,9 @@ class Search:
         config = candidate.config
         costly = savings.is_costly(config)
         if config.parallel.recompute_granularity:
-            yield from (NOTHING, SELECTIVE, KEPT_ATTENTION)
+            yield from (NOTHING, SELECTIVE)
         if costly:
-            yield from (savings.all_modules(config), FULL)
+            yield from (savings.all_modules(config), KEPT_ATTENTION, FULL)
         if costly and self._offloads:
             yield from (savings.layers_on_host(config), KEPT_ATTENTION | INPUTS_ON_HOST)
         if config.optimizer.optimizer_cpu_offload:
@@ -356,6 +356,11 @@ class Search:
 
 def _seconds(candidate: Candidate) -> float:
     return candidate.seconds
+
+
+def _promising(other: Candidate, known: Candidate) -> bool:
+    """Says whether it may beat one that saves memory in the same way, once both are cut back."""
+    return other.seconds < known.seconds or (other.seconds < REPAID * known.seconds and other.peak < known.peak)
 
 
 def _valid(config: Config) -> bool:
