@@ -68,8 +68,8 @@ class Engine:
         self.graphs = Graphs(builder, self.model, self.store)
         mesh.link.deferred.enabled, mesh.link.timed = builder.overlap.communicates, True
 
-        self._counted = [shard.tensor for shard in self._grad_shards() if shard.primary]
-        self._to_raw = torch.ones((), dtype=torch.float64, device=mesh.device)  # stored gradients to true ones
+        self._counted = [shard.tensor for shard in self.stored_gradients() if shard.primary]
+        self.to_raw = torch.ones((), dtype=torch.float64, device=mesh.device)  # stored gradients to true ones
 
     @property
     def params_held(self) -> int:
@@ -87,12 +87,12 @@ class Engine:
         totals = self._backward(batches, iteration)
         self.model.check_parameters()
         overflowed = totals.overflows > 0
-        loss, norm = totals.loss / totals.tokens.clamp(min=1), totals.squared_norm.sqrt() * self._to_raw
+        loss, norm = totals.loss / totals.tokens.clamp(min=1), totals.squared_norm.sqrt() * self.to_raw
         skip = overflowed | ~((loss + norm).isfinite() & (norm <= (flags.skip_grad_norm or math.inf)))
-        factor = self._to_raw * ((flags.clip_grad / (norm + 1e-6)).clamp(max=1) if flags.clip_grad > 0 else 1)
+        factor = self.to_raw * ((flags.clip_grad / (norm + 1e-6)).clamp(max=1) if flags.clip_grad > 0 else 1)
         factor = torch.where(skip, 1, factor)  # gradients that are not finite stay as they are, to be examined
         if self.optimizer.update(rates, factor.to(self.builder.wide_dtype), skip.to(torch.float32)):
-            self._to_raw = self._to_raw / factor
+            self.to_raw = self.to_raw / factor
         for name, each in self.model.auxiliary.items():
             each.after_update(totals.auxiliary[name], skip)
         self.builder.kernels.weights_changed()
@@ -126,10 +126,10 @@ class Engine:
             norms = private.foreach_norm(self._counted, 2, dtype=self.builder.wide_dtype)
             totals.squared_norm.add_(torch.stack(norms).double().square().sum())
         self.mesh.world.all_reduce(totals.all).wait()
-        self._to_raw = torch.full_like(totals.loss, 1 / scale)
+        self.to_raw = torch.full_like(totals.loss, 1 / scale)
         if self.config.optimizer.calculate_per_token_loss:
             positions = sum(batch.tokens.numel() for batch in batches) * self.mesh.dp.size
-            self._to_raw *= positions / totals.tokens.clamp(min=1)
+            self.to_raw *= positions / totals.tokens.clamp(min=1)
         return totals
 
     def run(self, micro_batches: Sequence[MicroBatch], totals: Totals | None = None) -> Totals:
@@ -201,9 +201,10 @@ class Engine:
     def gradients(self) -> list[Shard]:
         """Copies of the last step's gradients: averaged, without the loss scale, and not clipped."""
         dtype = self.builder.wide_dtype
-        return [replace(shard, tensor=shard.tensor.to(dtype) * self._to_raw) for shard in self._grad_shards()]
+        return [replace(shard, tensor=shard.tensor.to(dtype) * self.to_raw) for shard in self.stored_gradients()]
 
-    def _grad_shards(self) -> list[Shard]:
+    def stored_gradients(self) -> list[Shard]:
+        """Returns views of the gradients as they are stored. `to_raw` times these are those of `gradients`."""
         return self.store.shards(lambda bucket: bucket.grad_shard) if self.config.run.runs_backward else []
 
     def state(self, *, untrained: bool = False) -> dict[str, list[Shard]]:

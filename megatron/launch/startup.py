@@ -162,13 +162,14 @@ def wanted_connections(config: Config, old_gpu: bool) -> str | None:
     """CUDA_DEVICE_MAX_CONNECTIONS for this job, or None when it does not matter.
 
     With 1, kernels start in launch order, so a collective starts before the matmul that overlaps it. But then
-    the gathers of ZeRO 3 and the experts' all-to-alls queue behind unrelated work, and they need several.
+    ZeRO 3's gathers, the experts' all-to-alls and copies to the host queue behind unrelated work, and need several.
     A CUDA graph keeps no order of launches, so other jobs that are replayed get CUDA's default.
     """
     parallel, layout = config.parallel, Layout.of(config, config.world_size)
     if not old_gpu:
         return None
-    if parallel.zero_stage == 3 or layout.size(layout.dispatch_axes) > 1:
+    offloads = config.offload.moves_activations or config.optimizer.optimizer_cpu_offload
+    if offloads or parallel.zero_stage == 3 or layout.size(layout.dispatch_axes) > 1:
         return "32"
     sliced = parallel.tensor_model_parallel_size * parallel.context_parallel_size > 1
     return "1" if sliced and not uses_graphs(config) else None
@@ -197,7 +198,7 @@ def cuda_notices(config: Config, env: MutableMapping[str, str], old_gpu: bool) -
         lines[0] += f", {GRAPH_MIXING}={env[GRAPH_MIXING]} (CUDA graphs need it)"
     if wanted and (wanted == "1") != (value == "1"):
         lines.append(
-            f"warning: CUDA_DEVICE_MAX_CONNECTIONS={value} keeps this layout's collectives from overlapping compute. "
+            f"warning: CUDA_DEVICE_MAX_CONNECTIONS={value} keeps this layout's transfers from overlapping compute. "
             f"Unset it, or set it to {wanted}."
         )
     if config.compute.deterministic_mode and env["NCCL_ALGO"].lower() != "ring":

@@ -75,11 +75,7 @@ def beside_graphs(rank: RankPlan) -> float:
     config, workload = rank.config, rank.workload
     gathers = sorted(bucket.whole * workload.element for _, bucket in rank.buckets() if bucket.stage)
     evaluation = max(unit.stored(workload) for unit in rank.units) + sum(gathers[-2:]) if config.run.eval_iters else 0
-    copies_gradients = config.logging.log_num_zeros_in_grad or config.logging.log_layer_grad_norms
-    gradients = (
-        sum(count * bucket.shard for count, bucket in rank.buckets() if not bucket.frozen) * workload.wide_element
-    )
-    return max(evaluation, _Buffers(rank, workload).update(), gradients if copies_gradients else 0)
+    return max(evaluation, _Buffers(rank, workload).update())
 
 
 def _moments(rank: RankPlan, workload: Workload, schedule: Schedule) -> list[tuple[float, float]]:

@@ -29,7 +29,10 @@ def squares_on(device: torch.device, tensor: Tensor) -> Tensor:
 
 
 def zeros(tensor: Tensor) -> Tensor:
-    return (tensor.numel() - tensor.count_nonzero()).double()
+    """Counts in parts, since PyTorch's count makes temporaries of several times its input."""
+    return (
+        tensor.numel() - torch.stack([part.count_nonzero() for part in tensor.view(-1).split(STAGED)]).sum()
+    ).double()
 
 
 def by_layer(shards: Iterable[Shard], measure: Callable[[Tensor], Tensor], host_group: HostGroup) -> dict[str, float]:
@@ -57,10 +60,9 @@ def measure(flags: LoggingConfig, engine: Engine, host_group: HostGroup) -> dict
     if flags.log_params_norm:
         layers = by_layer(engine.state()["weight"], partial(squares_on, engine.mesh.device), host_group)
         found["params_norm"] = math.sqrt(sum(layers.values()))
-    gradients = engine.gradients() if flags.log_num_zeros_in_grad or flags.log_layer_grad_norms else []
     if flags.log_num_zeros_in_grad:
-        found["num_zeros"] = float(sum(by_layer(gradients, zeros, host_group).values()))
+        found["num_zeros"] = float(sum(by_layer(engine.stored_gradients(), zeros, host_group).values()))
     if flags.log_layer_grad_norms:
-        layers = by_layer(gradients, squares, host_group)
+        layers = by_layer(engine.stored_gradients(), lambda x: squares(x) * engine.to_raw**2, host_group)
         found["layer_grad_norms"] = {layer: math.sqrt(value) for layer, value in layers.items()}
     return found

@@ -102,6 +102,8 @@ def test_two_ranks_on_one_gpu_are_refused():
         ("--tensor-model-parallel-size 2 --cuda-graphs off", False, None),
         ("--tensor-model-parallel-size 2 --zero-stage 3", True, "32"),
         ("--num-experts 4 --expert-model-parallel-size 2", True, "32"),
+        ("--tensor-model-parallel-size 2 --cuda-graphs off --optimizer-cpu-offload", True, "32"),
+        ("--tensor-model-parallel-size 2 --cpu-offloading-num-layers 1", True, "32"),
         ("", True, None),
     ],
 )
