@@ -81,9 +81,11 @@ def choose_split(
     config: Config, mesh: Mesh, engine: Engine, batches: list[Batch], kept: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     """Sets the fastest split and pairing, and returns the record that a checkpoint keeps and hands back as `kept`."""
-    circumstances = _circumstances(config, mesh)
+    circumstances, earlier = _circumstances(config, mesh), None
     if kept is not None and kept.get("chosen_for") == circumstances:
-        winner, reason = Setting(kept["dim"], kept["count"], paired=kept["paired"]), "kept from the checkpoint"
+        earlier = Setting(kept["dim"], kept["count"], paired=kept["paired"])
+    if earlier is not None and fitting(config, mesh, [earlier]):  # this start may offload less
+        winner, reason = earlier, "kept from the checkpoint"
     else:
         possible, pairing = candidates(config, [config.parallel.input_split_count]), config.parallel.pair_micro_batches
         count = config.run.full_batch(mesh.dp.size) // (config.run.micro_batch_size * mesh.dp.size)  # once it has grown
@@ -102,7 +104,7 @@ def choose_split(
         speeds = {each: speed([r for r in rounds if each in r], each, winner) for each in settings if each != winner}
         slower = [f"{each} has {ratio.median:.0%} of its speed" for each, ratio in speeds.items()]
         reason = "; ".join(slower + [f"{each} may not fit" for each in possible if each not in settings])
-        if kept is not None:
+        if kept is not None and earlier is None:
             reason += "; the layout or hardware is not the checkpoint's"
     if winner.paired:
         engine.pair(True)

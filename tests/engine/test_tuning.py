@@ -93,6 +93,18 @@ def test_a_checkpoint_keeps_the_choice_until_the_layout_changes(ranks, tmp_path)
     assert [row["slices"] for row in rows(tmp_path)] == [2, 2, 2, 2, 1, 1]
 
 
+def with_room_only_unsplit(argv):
+    with mock.patch("megatron.engine.auto_split.fitting", lambda config, mesh, ways: [*{UNSPLIT}.intersection(ways)]):
+        return printed(argv)
+
+
+def test_a_kept_choice_that_no_longer_fits_is_made_again(ranks, tmp_path):
+    auto = flags(tmp_path, *TP2, *SMALLER, "--input-split-dim", "auto", "--exit-interval", 1)
+    ranks.run(with_winner, SEQ, [*auto, "--optimizer-cpu-offload"])
+    assert "seq x 2 may not fit" in ranks.run(with_room_only_unsplit, auto)[0]
+    assert [row["slices"] for row in rows(tmp_path)] == [2, 1]
+
+
 def test_auto_may_choose_pairs_and_a_checkpoint_keeps_them(ranks, tmp_path):
     more, winner = [*TP2, *SMALLER, "--train-iters", 3, "--input-split-dim"], Setting(paired=True)
     ranks.run(printed, flags(tmp_path / "fixed", *more, "none", "--overlap-moe-expert-parallel-comm"))
