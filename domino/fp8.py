@@ -125,7 +125,7 @@ class Fp8Matmuls(Matmuls):
     A weight is quantised on its first use and kept for all slices. After `forget` it is quantised again into the same
     memory, where a CUDA graph expects it.
 
-    A `capacity` is for weights that are themselves in memory only while their layer runs. At most that many copies are
+    A `capacity` saves memory, and suits weights that are gathered only for their layer. At most that many copies are
     kept, each in the one orientation that the pass needs, and none beyond `pass_ended`.
     """
 

@@ -32,6 +32,7 @@ class Layers(NamedTuple):
 
     forward: Collection[str]
     backward: Collection[str]
+    lag: int = 0  # units by which forward stays further behind, so that backward has freed more
 
 
 def run_pairs(
@@ -88,7 +89,7 @@ class Partner(Generic[T]):
         """Returns when backward should go on. It waits for the `awaited` collective, or else only pauses."""
         deferred, forward_ran = self._link.deferred, False
         while not self.running:
-            lead = len(self._entered[True]) - self._pace * len(self._entered[False])
+            lead = len(self._entered[True]) + self._layers.lag - self._pace * len(self._entered[False])
             more = len(self.results) < len(self._steps)
             forward = self._forward_arrival if more and lead <= 0 else math.inf
             backward = math.inf if more and lead < -1 else (awaited or Booking()).arrival

@@ -34,11 +34,8 @@ FIELD_OF_KEY = {
     "fp16.min_loss_scale": "min_loss_scale",
     "fp16.hysteresis": "hysteresis",
 }
-# Keys that save memory under DeepSpeed and are ignored here, each with its cost and what to use.
-COSTLY_KEYS = dict.fromkeys(
-    (f"zero_optimization.{key}" for key in ("offload_param.device", "cpu_offload_param", "cpu_offload_params")),
-    "each GPU keeps its shard of the 16-bit weights and of the gradients, 6 bytes a parameter over the "
-    "data-parallel ranks; use --optimizer-cpu-offload, and --main-grads-dtype bf16 or more GPUs",
+OFFLOADED_WEIGHTS = tuple(
+    f"zero_optimization.{key}" for key in ("offload_param.device", "cpu_offload_param", "cpu_offload_params")
 )
 # Sections that would change what is trained, each with the way to say it here.
 REFUSED = {
@@ -89,6 +86,11 @@ def read_deepspeed(path: str, flags: Mapping[str, Flag]) -> DeepSpeedFile:
                 continue
             if key == "gradient_accumulation_steps":
                 found.accumulation_steps = flags["global_batch_size"].read([str(value)])
+            elif key in OFFLOADED_WEIGHTS and str(settings.get("zero_optimization.stage")) not in ("0", "1", "2"):
+                raise ValueError(
+                    "is not supported: each GPU keeps its shard of the 16-bit weights, 2 bytes a parameter. Remove it; "
+                    "--main-grads-dtype bf16 saves as much, and --optimizer-cpu-offload saves 12"
+                )
             elif key not in FIELD_OF_KEY:
                 found.unused.append(key if key.isprintable() else quoted(key))
             elif not (key == "fp16.loss_scale" and str(value) == "0"):  # 0 asks for the dynamic scale, our default
@@ -101,7 +103,7 @@ def read_deepspeed(path: str, flags: Mapping[str, Flag]) -> DeepSpeedFile:
 
 def _asks_for_nothing(key: str, value: Any) -> bool:
     """Says whether a key that saves memory is switched off, which leaves the choice to the command line."""
-    keys = OFFLOAD_DEVICE, OLD_OFFLOAD, GRADIENT_TYPE, *COSTLY_KEYS
+    keys = OFFLOAD_DEVICE, OLD_OFFLOAD, GRADIENT_TYPE, *OFFLOADED_WEIGHTS
     optional = key.startswith("activation_checkpointing.") or key in keys
     return optional and (value is None or value is False or value == "none")
 

@@ -2,10 +2,10 @@
 
 megatron_flags.tsv lists their names, arities and defaults; foreign.toml sorts them into three kinds:
 
-- ignored: it cannot change the mathematics here, and a start-up line lists it, with any memory that this costs;
+- ignored: it cannot change the mathematics here, and a start-up line lists it;
 - own format: it only picks a number format that we lack, and the same line says what runs in its place;
-- refused: it would change what is trained. At its default value it changes nothing, so it passes. One that `needs`
-  a feature is ignored in a job without that feature, as Megatron ignores it there.
+- refused: it would change what is trained, or save memory that we cannot. At its default value it changes nothing, so
+  it passes. One that `needs` a feature is ignored in a job without that feature, where it has nothing to act on.
 """
 
 import csv
@@ -77,11 +77,6 @@ class Unused:
             for flag, words in self.flags
             if flag.rule.handling == "own format" and not flag.changes_nothing(words)
         ]
-
-    def costly(self) -> list[ForeignFlag]:
-        """Returns the ignored flags with which a job needs less memory in Megatron than here."""
-        changing = (flag for flag, words in self.flags if not flag.changes_nothing(words))
-        return [flag for flag in changing if flag.rule.handling == "ignored" and flag.rule.memory == "more"]
 
 
 @cache

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 
 from megatron.config import stages
-from megatron.config.deepspeed import COSTLY_KEYS
 from megatron.config.flag import option
 from megatron.config.foreign import ForeignFlag
 from megatron.config.idle import features, idle_fields
@@ -37,7 +36,10 @@ def _assumptions(config: Config) -> Iterator[str]:
         )
     tp, cp = config.parallel.tensor_model_parallel_size, config.parallel.context_parallel_size
     if cp > 1:
-        yield f"Context parallelism runs as Ulysses on {cp} ranks (all-to-all), in place of Megatron's ring."
+        line = f"Context parallelism runs as Ulysses on {cp} ranks (all-to-all), in place of Megatron's ring."
+        if config.parallel.recompute_granularity is None:
+            line += " It stores attention's output twice; --recompute-granularity selective makes up for that."
+        yield line
         if 0 < (heads := config.model.num_attention_heads) < tp * cp:
             yield (
                 f"Warning: {heads} heads leave {tp * cp - heads} of each {tp * cp} ranks (TP {tp} x Ulysses {cp}) "
@@ -59,17 +61,12 @@ def _narrow_moments(config: Config) -> Iterator[str]:
 def _flag_sentences(config: Config) -> Iterator[str]:
     fp8 = config.compute.fp8_format
     formats = [(flag, extra) for flag, extra in config.unused.own_formats() if fp8 or "fp8" not in flag.option]
-    costly = [flag for flag in config.unused.costly() if not flag.rule.needs or features(config)[flag.rule.needs][0]]
-    ignored = [_named(flag, config) for flag, _ in config.unused.flags if flag not in (*dict(formats), *costly)]
+    ignored = [_named(flag, config) for flag, _ in config.unused.flags if flag not in dict(formats)]
     ignored += [f"{option(name)} ({why})" for name, why in config.unused.passed_over]
     ignored += [f"{option(name)} ({why})" for name, why in idle_fields(config).items() if name in config.given]
-    ignored += [f'"{key}" (DeepSpeed)' for key in config.unused.deepspeed_keys if key not in COSTLY_KEYS]
+    ignored += [f'"{key}" (DeepSpeed)' for key in config.unused.deepspeed_keys]
     if ignored:
         yield f"Ignored, with no effect on the mathematics here: {', '.join(ignored)}."
-    costs = [(flag.option, flag.rule.why) for flag in costly]
-    costs += [(f'"{key}" (DeepSpeed)', why) for key, why in COSTLY_KEYS.items() if key in config.unused.deepspeed_keys]
-    for name, why in costs:
-        yield f"Warning: {name} is ignored, so this job may need more memory than in Megatron: {why}."
     for why in dict.fromkeys(flag.rule.why for flag, _ in formats):
         alike = {flag.option: extra for flag, extra in formats if flag.rule.why == why}
         extra = sum(alike.values())

@@ -65,6 +65,9 @@ class ParallelConfig:
         "auto",
         "Run one micro-batch's forward under another's backward. auto: timed wherever the split is, and else off.",
     )
+    ep_overlap_early_attn_memory_release: bool = flag(
+        False, "A pair's forward stays one layer further behind its backward, which saves a layer's activations."
+    )
     pipeline_schedule: Literal["1f1b", "zero-bubble"] = flag(
         "1f1b", "zero-bubble sends each input gradient on at once, and keeps weight gradients for the gaps."
     )
@@ -144,6 +147,7 @@ class ComputeConfig:
     fp32_residual_connection: bool = flag(False, "Keep the residual stream in fp32.")
     main_grads_dtype: Literal["fp32", "bf16"] = flag("fp32", "Type in which gradients are summed and sent.")
     fp8_format: Literal["e4m3", "hybrid"] | None = flag(None, "FP8 matmuls in the layers' linears.")
+    fp8_param_gather: bool = flag(False, "Keep no lasting FP8 copies of the weights, and quantise them for each pass.")
     compress_activations: Literal["none", "int8"] = flag(
         "none", "Send activations and their gradients in 8 bits, over TP, Ulysses, experts and pipelines."
     )

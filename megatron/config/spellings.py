@@ -62,6 +62,9 @@ class Spellings:
         None, "none is --cuda-graphs off, and the others are --cuda-graphs on."
     )
     overlap_moe_expert_parallel_comm: bool = flag(False, "--pair-micro-batches on.")
+    mlp_chunks_for_training: int = flag(
+        1, "Above 1: --input-split-dim seq --input-split-count N --pair-micro-batches off.", least=1, most=256
+    )
     use_rotary_position_embeddings: bool = flag(False, "--position-embedding-type rope.")
     no_position_embedding: bool = flag(False, "No learned positions. Goes with --position-embedding-type rope or none.")
     no_pad_vocab_size: bool = flag(False, "--make-vocab-size-divisible-by 1.", aliases=("--disable-pad-vocab-size",))
@@ -105,6 +108,12 @@ class Spellings:
             "no_moe_router_bias": {"moe_router_bias": False},
             "no_pipeline_parallel": {"pipeline_model_parallel_size": 1},
         }
+        if self.mlp_chunks_for_training > 1:  # most of a pair's passes are not sliced
+            plain["mlp_chunks_for_training"] = {
+                "input_split_dim": "seq",
+                "input_split_count": self.mlp_chunks_for_training,
+                "pair_micro_batches": "off",
+            }
         return ((option(name), implied) for name, implied in plain.items() if getattr(self, name))
 
     def suggestions(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -164,7 +164,11 @@ class Passes:
             [self._forward(task, micro_batches[task.slot], received.pop(task.name, None)) for task in forwards],
             [partial(self._backward, task, received.pop(task.name, None)) for task in backwards],
             self._mesh.link,
-            Layers(*(self._model.layer_names(task.stage) for task in pairs[0])),
+            Layers(
+                self._model.layer_names(forwards[0].stage),
+                self._model.layer_names(backwards[0].stage),
+                lag=1 if self._builder.config.parallel.ep_overlap_early_attn_memory_release else 0,
+            ),
         )
         return {task.name: result for task, result in zip(forwards + backwards, outputs + grads)}
 

@@ -229,9 +229,9 @@ def _compiler(device: torch.device) -> Callable[[Any], Any]:
 def _fp8_capacity(config: Config) -> int | None:
     """Returns how many FP8 weights are kept, or None for all.
 
-    Under ZeRO 3, only two layers' worth of FP8 weights are kept, since slices run close together.
+    Under ZeRO 3 or --fp8-param-gather, only two layers' worth of FP8 weights are kept, since slices run close together.
     """
-    if config.parallel.zero_stage < 3:
+    if config.parallel.zero_stage < 3 and not config.compute.fp8_param_gather:
         return None
     layers = dict.fromkeys(spec_of(config).kinds)
     matrices = max(sum(stack[0].role == "matrix" for stack in layer.parameters() if stack) for layer in layers)

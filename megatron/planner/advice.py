@@ -39,6 +39,7 @@ SHORTHANDS = {
     "moe_layer_recompute": ("recompute_granularity", "recompute_modules"),
     "checkpoint_activations": ("recompute_granularity", "recompute_num_layers"),
     "overlap_moe_expert_parallel_comm": ("pair_micro_batches",),
+    "mlp_chunks_for_training": ("input_split_dim", "input_split_count", "pair_micro_batches"),
     "no_pipeline_parallel": ("pipeline_model_parallel_size",),
 }
 

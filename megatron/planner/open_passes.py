@@ -56,8 +56,10 @@ def most_open(rank: RankPlan, workload: Workload, schedule: Schedule) -> Held:
     shape = shape_of(schedule)
     count = representative(shape, rank.microbatches) if shape.ranks > 1 else min(rank.microbatches, 2)
     pairs = schedule.pairs_on(at) and count > 1
-    # A pair's forward runs up to a unit ahead of what its backward has freed.
-    ahead = max(stored) / max(len(rank.chunks[0]), 1) + max(stored) - min(stored) if pairs else 0
+    ahead = max(stored) - min(stored)
+    # A pair's forward runs up to a unit ahead of what its backward has freed, unless this flag holds it back.
+    if not rank.config.parallel.ep_overlap_early_attn_memory_release:
+        ahead += max(stored) / max(len(rank.chunks[0]), 1)
     if shape.ranks > 1 and workload.replayed:
         # A slot keeps its memory throughout. A round that opens and closes a micro-batch uses the graphs' shared pool.
         sizes = {("forward", chunk): size for chunk, size in enumerate(stored)} | {("backward", 0): postponed}

@@ -106,7 +106,8 @@ class _Rank:
         """Returns the time of a task or a pair, and what each of its tasks' units would take alone."""
         by_unit, total = [self._units(task) for task in tasks], Pass()
         if len(tasks) == 2:
-            meetings = zip_longest(by_unit[0].values(), reversed(by_unit[1].values()), fillvalue=Pass())
+            late = [Pass()] if self.rank.config.parallel.ep_overlap_early_attn_memory_release else []
+            meetings = zip_longest([*late, *by_unit[0].values()], reversed(by_unit[1].values()), fillvalue=Pass())
             for (forward, backward), times in Counter(meetings).items():
                 total.add(in_a_pair(forward, backward), times)
         else:

@@ -66,6 +66,9 @@ class Work:
         self.operators += LINEAR_OPERATORS * workload.slices
         if fp8:
             self.run(QUANTISE, (rows + columns * stacked) / 2 * tokens * workload.element, times=2)
+            if workload.config.compute.fp8_param_gather:  # each pass quantises the weights, once for all slices
+                self.moved += 2 * rows * columns * (2 * workload.element + 1)
+                self.operators += 2 * (FUSED_OPERATORS if workload.fused else QUANTISE.operators)
 
     def adapt(self, rows: int, columns: int, tokens: float) -> None:
         """Adds the FLOPs of both factors of a matrix's adapter, which never run in FP8."""

@@ -90,6 +90,14 @@ def test_fp8_weights_are_quantised_once_for_all_slices_and_anew_after_each_updat
         assert losses == sorted(losses, reverse=True)
 
 
+@pytest.mark.parametrize("flags", [f"{SEQ} --zero-stage 1", f"{LLAMA} {EXPERTS} --expert-model-parallel-size 2"])
+def test_fp8_weights_that_are_quantised_for_each_pass_give_the_same_losses(flags, ranks):
+    cases = (fp32(2, f"{flags} --fp8-format hybrid {more}") for more in ("", "--fp8-param-gather"))
+    for (once, losses), (often, same) in zip(*(ranks.run(count_weights_quantised, case) for case in cases)):
+        assert often == [4 * count for count in once] and min(once) > 0  # two passes of two micro-batches
+        assert same == losses
+
+
 def storages_of_fp8_weights(case):
     """Returns the addresses of the memory that building the model took, and of that which the copies then lie in."""
     engine = build_engine(case, Mesh(case.config, CPU))

@@ -156,8 +156,11 @@ def test_the_flag_that_a_dry_run_offers_may_be_added_to_a_deepspeed_file_without
     assert with_deepspeed(tmp_path, off, OFFLOAD).optimizer.offloaded_share == 1
 
 
-def test_deepspeed_s_older_key_for_offloaded_weights_gets_its_cost(tmp_path):
-    assert "may need more memory" in notices(with_deepspeed(tmp_path, {"cpu_offload_params": True}))[0]
+@pytest.mark.parametrize("key", [{"offload_param": {"device": "cpu"}}, {"cpu_offload_params": True}])
+def test_deepspeed_s_offloaded_weights_are_refused_in_the_stage_that_reads_them(tmp_path, key):
+    with pytest.raises(UserError, match=r"offload_param.* is not supported: .*--optimizer-cpu-offload"):
+        with_deepspeed(tmp_path, {"stage": 3, **key})
+    assert "offload_param" in notices(with_deepspeed(tmp_path, {"stage": 2, **key}))[0]
 
 
 def write_machine(root, files):

@@ -20,6 +20,7 @@ from tests.parallel.test_overlap import FULL, flights, of_layers
 
 PAIRED = "--pair-micro-batches on"
 WHOLE = f"{PAIRED} {SPLITS['none']}"
+LATE = "--ep-overlap-early-attn-memory-release"
 EXPERTS = "--num-experts 5 --moe-aux-loss-coeff 0.1"
 INTERLEAVED = "--num-layers 4 --num-layers-per-virtual-pipeline-stage 1"
 VOCABULARY = {33, 34, 67}  # rows of the table, at TP 2 and whole
@@ -36,6 +37,8 @@ JOBS = [
     (4, f"{EP} 2 {EXPERTS} {PP} 2 {INTERLEAVED} --zero-stage 3", 5),
     (4, f"{TP} 2 {PP} 2 --pipeline-schedule zero-bubble", 4),
     (3, f"{PP} 3 --num-layers 3", 5),
+    (2, f"{EP} 2 {EXPERTS} --num-layers 3 {LATE}", 4),
+    (4, f"{EP} 2 {EXPERTS} {PP} 2 {INTERLEAVED} --zero-stage 3 {LATE}", 5),
 ]
 
 
@@ -165,3 +168,12 @@ def test_the_peak_rises_by_at_most_two_layers(pool, flags):
     stored = "--recompute-granularity full --recompute-method block" if FULL in flags else ""
     layer = measured(3, stored) - measured(2, stored)
     assert 0 <= measured(6, PAIRED) - measured(6, "") <= 2 * layer
+
+
+def test_a_forward_that_stays_further_behind_saves_a_layers_activations(pool):
+    def measured(more):
+        job = f"{EP} 2 --num-experts 4 --num-layers 4 --seq-length 32 --max-position-embeddings 32 {SPLITS['none']}"
+        return pool.run(peak, Case(2, f"{job} {more}", micro_batches=3))[0]
+
+    layer = measured("") - measured("--num-layers 3")
+    assert measured(PAIRED) - measured(f"{PAIRED} {LATE}") > 0.7 * layer
