@@ -22,6 +22,11 @@ JOBS = {
         f"{INTERLEAVED} {DROPOUT} --bf16 --fp8-format hybrid",
         f"{MODULES} mlp core_attn",
     ),
+    "FP8 weights for each pass": (
+        "links-last",
+        f"{EXPERTS} {EP} 2 {SEQ} {PAIRED} --zero-stage 1 --bf16 --fp8-format hybrid",
+        "--fp8-param-gather --ep-overlap-early-attn-memory-release",
+    ),
     "sharded activations": (
         "side-first",
         f"{TP} 2 --sequence-parallel {SEQ} {DELTA_NET} --linear-num-key-heads 2 --linear-num-value-heads 2 "
