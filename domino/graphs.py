@@ -24,6 +24,7 @@ class Recorder:
         self._graphs: dict[Hashable, tuple[Any, Tape]] = {}
         self._unused: list[Any] = []
         self._pool: Any = None
+        self._first_block = 0  # bytes
         self.survivors = Survivors(device)
         self._on_stream = False
         # Its own, since releasing a graph frees cuBLAS's workspace for that stream under any other graph that uses it.
@@ -48,6 +49,15 @@ class Recorder:
         finally:
             self._on_stream = False
             torch.cuda.synchronize(self._device)
+
+    def start_pool_with(self, size: int) -> None:
+        """Has the next pool of graphs begin as one block of so many bytes, from which tensors of any size are cut.
+
+        Otherwise each tensor that finds no room takes a block of its own size. A capture gives no block back and cannot
+        join two, so those that small tensors have left are lost to larger ones.
+        """
+        if torch.cuda.memory_stats(self._device)["max_split_size"] < 0:  # else the allocator would never cut it
+            self._first_block = size
 
     def capture(
         self, name: Hashable, work: Callable[[], object], *, timed: bool, generators: Sequence[torch.Generator] = ()
@@ -80,7 +90,7 @@ class Recorder:
             graph.reset()
         self._graphs.clear()
         self._unused.clear()
-        self._pool = None
+        self._pool, self._first_block = None, 0
         if keep_survivors:
             self.survivors.forget_addresses()
         else:
@@ -91,6 +101,9 @@ class Recorder:
         # In the default mode, a CUDA call of any other thread, such as the data loader's, would spoil the capture.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
+            if self._first_block:
+                size, self._first_block = self._first_block, 0
+                torch.empty(size, dtype=torch.uint8, device=self._device)
             work()
         except BaseException:
             with suppress(RuntimeError):

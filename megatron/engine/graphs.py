@@ -28,7 +28,7 @@ from megatron.errors import summary
 from megatron.model.builder import ModelBuilder
 from megatron.model.gpt import GPT
 from megatron.parallel.store import Store
-from megatron.planner.memory import beside_graphs
+from megatron.planner.memory import beside_graphs, memory
 from megatron.planner.rank import RankPlan
 from megatron.spec.graphs import EXPERTS_READ_DEVICE, obstacle
 from megatron.spec.program import representative
@@ -209,6 +209,7 @@ class Graphs:
         """Captures each variant for its counts of micro-batches. Returns the first rank's failure, or None."""
         recorder, link, agree = self._recorder, self._mesh.link, self._mesh.any_failure
         assert recorder is not None
+        ranks = RankPlan.all_of(self._builder.config, self._mesh.layout, [self._mesh.pp.rank])
 
         def for_all(action: Callable[[Captures, int], None], *, muted: bool = False) -> None:
             for variant, own in zip(variants, counts):
@@ -221,7 +222,13 @@ class Graphs:
                     finally:
                         link.muted = before
 
+        def start_pool(captures: Captures, count: int) -> None:
+            """A round's first forward is sliced, and the whole micro-batches after it must fit the same memory."""
+            if self._builder.schedule.paired and self._mesh.pp.size == 1 and count > 1:
+                recorder.start_pool_with(int(memory(ranks[0]).activations))
+
         def capture() -> None:
+            for_all(start_pool)
             for attempt in range(1, ATTEMPTS + 1):
                 try:
                     for_all(Captures.reserve)
@@ -249,7 +256,6 @@ class Graphs:
                     for_all(Captures.rehearse)
             with recorder.on_stream():
                 failure = self._try(capture)
-        ranks = RankPlan.all_of(self._builder.config, self._mesh.layout, [self._mesh.pp.rank])
         if failure is None and recorder.free_bytes() < max(map(beside_graphs, ranks)) + SLACK:
             failure = "they would leave too little memory for evaluation and the update"
         return agree(failure)

@@ -15,13 +15,15 @@ from megatron.config import Config
 from megatron.config.layout import Layout
 from megatron.planner.muon import muon_buffers
 from megatron.planner.offload import offloaded_by_unit
-from megatron.planner.open_passes import most_open, rerun_bytes, widest_input
+from megatron.planner.open_passes import most_open, rerun_bytes, stored_by_chunk, widest_input
 from megatron.planner.rank import RankPlan
 from megatron.planner.state import BucketPlan, State
 from megatron.spec.model import LayerSpec, Unit
 from megatron.spec.program import Schedule
 from megatron.spec.schedule import one_forward_one_backward
 from megatron.spec.workload import Workload
+
+GAPS = 1 / 5  # of the stored activations. On the simulated GPU, GPT-3 has a quarter, Llama a sixth and Qwen3 none.
 
 
 class Memory(NamedTuple):
@@ -67,7 +69,15 @@ def _memory(rank: RankPlan, workload: Workload, schedule: Schedule) -> Memory:
     if rank.config.compute.fp8_format:  # each layer's weights in two orientations, unless ZeRO 3 frees them
         layers = [(count, rank.buckets_of(unit)) for unit, count in rank.units.items() if isinstance(unit, LayerSpec)]
         buffers += 2 * sum(count * each.whole for count, buckets in layers for each in buckets if each.stage < 3)
-    return Memory(rank.state, activations, buffers, beside_graphs(rank) if workload.replayed else 0)
+    for_graphs = beside_graphs(rank) + _gaps(rank, workload, schedule) if workload.replayed else 0
+    return Memory(rank.state, activations, buffers, for_graphs)
+
+
+def _gaps(rank: RankPlan, workload: Workload, schedule: Schedule) -> float:
+    """Returns the bytes of the graphs' pool that lie unused when a whole forward fills what a sliced backward frees."""
+    if schedule.paired and schedule.ranks == 1 and rank.microbatches > 2 and workload.slices > 1:
+        return GAPS * stored_by_chunk(rank, workload)[0]
+    return 0
 
 
 def beside_graphs(rank: RankPlan) -> float:

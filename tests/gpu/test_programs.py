@@ -28,6 +28,7 @@ EXACT = {
     "pairs": (2, f"{TP} 2 {SEQ} {PAIRED}"),
     "pairs, Ulysses, ZeRO 3": (2, f"{CP} 2 --zero-stage 3 {WHOLE} {PAIRED}"),
     "pairs, experts": (2, f"{EXPERTS} {TP} 2 --sequence-parallel {EP} 2 {ETP} 1 {WHOLE} {PAIRED} --mtp-num-layers 1"),
+    "pairs, experts, recompute": (2, f"{EXPERTS} {EP} 2 {SEQ} {PAIRED} {FULL}"),
     "pairs, pipeline": (4, f"{TP} 2 {INTERLEAVED} {WHOLE} {PAIRED}"),
     "experts, pipeline, ZeRO 3": (4, f"{EXPERTS} {EP} 2 {PP} 2 --zero-stage 3 {WHOLE} {MORE}"),
 }
