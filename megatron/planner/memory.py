@@ -66,11 +66,20 @@ def memory(rank: RankPlan, *, gpu: bool = True) -> Memory:
 
 def _memory(rank: RankPlan, workload: Workload, schedule: Schedule) -> Memory:
     activations, buffers = max(_moments(rank, workload, schedule), key=sum)
-    if rank.config.compute.fp8_format:  # each layer's weights in two orientations, unless ZeRO 3 frees them
-        layers = [(count, rank.buckets_of(unit)) for unit, count in rank.units.items() if isinstance(unit, LayerSpec)]
-        buffers += 2 * sum(count * each.whole for count, buckets in layers for each in buckets if each.stage < 3)
+    if rank.config.compute.fp8_format:
+        buffers += _fp8_copies(rank)
     for_graphs = beside_graphs(rank) + _gaps(rank, workload, schedule) if workload.replayed else 0
     return Memory(rank.state, activations, buffers, for_graphs)
+
+
+def _fp8_copies(rank: RankPlan) -> float:
+    """Returns the bytes of the layers' weights in FP8, but for those that ZeRO 3 frees."""
+    layers = [unit for unit in rank.units if isinstance(unit, LayerSpec)]
+    sizes = {unit: sum(each.whole for each in rank.buckets_of(unit) if each.stage < 3) for unit in layers}
+    lasting = 2 * sum(rank.units[unit] * size for unit, size in sizes.items())  # in two orientations
+    if rank.config.compute.fp8_param_gather:  # only the latest three layers', in one orientation
+        return min(lasting, 3 * max(sizes.values(), default=0))
+    return lasting
 
 
 def _gaps(rank: RankPlan, workload: Workload, schedule: Schedule) -> float:

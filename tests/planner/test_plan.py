@@ -156,6 +156,24 @@ def test_the_plan_matches_a_measured_step(on_ranks, name):
         assert most == pytest.approx(max(each[axis] for each in sent), rel=0.1, abs=slack), axis
 
 
+@pytest.mark.parametrize(
+    ("flags", "saver"),
+    [
+        (f"{LLAMA} --num-layers 8 --seq-length 16 --bf16 --fp8-format hybrid", "--fp8-param-gather"),
+        (f"{MOE} {EP} {PAIRED} --input-split-dim none", "--ep-overlap-early-attn-memory-release"),
+    ],
+    ids=["fp8 weights", "late forward"],
+)
+def test_a_flag_saves_at_least_the_memory_that_the_plan_says(on_ranks, flags, saver):
+    measured, planned = [], []
+    for more in ("", saver):
+        config = job(f"--global-batch-size 8 {flags} {more}", 2)
+        measured.append(max(peak for _, peak, _ in on_ranks(2, measure, config)))
+        planned.append(memory(RankPlan.all_of(config, Layout.of(config, 2), gpu=False)[0], gpu=False).peak)
+    assert 0 < planned[0] - planned[1] <= measured[0] - measured[1]
+    assert planned == pytest.approx(measured, rel=0.15)
+
+
 def held_by_each_pipeline_rank(config):
     """Builds the ranks of a job of any size, one at a time, with no memory and no peers."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
