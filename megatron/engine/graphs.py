@@ -222,13 +222,9 @@ class Graphs:
                     finally:
                         link.muted = before
 
-        def start_pool(captures: Captures, count: int) -> None:
-            """A round's first forward is sliced, and the whole micro-batches after it must fit the same memory."""
-            if self._builder.schedule.paired and self._mesh.pp.size == 1 and count > 1:
-                recorder.start_pool_with(int(memory(ranks[0]).activations))
-
         def capture() -> None:
-            for_all(start_pool)
+            if self._mesh.pp.size == 1:  # in a pipeline, the slots' pools hold most activations
+                recorder.start_pool_with(int(memory(ranks[0]).activations))
             for attempt in range(1, ATTEMPTS + 1):
                 try:
                     for_all(Captures.reserve)

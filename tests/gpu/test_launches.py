@@ -33,3 +33,8 @@ def test_graphs_save_nine_launches_in_ten_and_keep_to_the_plan(job):
 def test_whole_pairs_reuse_the_memory_of_a_rounds_sliced_ends():
     for row in measured("domino_gpt3_13b", "--num-layers 24 --global-batch-size 128 --pair-micro-batches on"):
         assert row["peak GiB"] == pytest.approx(row["plan"], rel=0.05)
+
+
+def test_a_shallow_jobs_gathers_and_gradient_sums_reuse_the_memory_of_its_activations():
+    _, graphs = measured("llama3_70b", "--num-layers 8 --pipeline-model-parallel-size 1")
+    assert graphs["peak GiB"] == pytest.approx(graphs["plan"], rel=0.05)
