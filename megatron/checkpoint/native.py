@@ -72,9 +72,9 @@ def pieces_of_shards(state: Mapping[str, Iterable[Shard]]) -> list[Outgoing]:
     out = []
     for kind, shards in state.items():
         for shard in (shard for shard in shards if shard.primary):
-            for (first, *_), size in row_blocks(tuple(shard.tensor.shape), shard.tensor.dtype, PIECE_BYTES):
-                start, block = (shard.start[0] + first, *shard.start[1:]), shard.tensor[first : first + size[0]]
-                entry = Entry(key_of(kind, shard.name, start), size, block.dtype, block.detach)
+            for (first, *_), size in row_blocks(tuple(shard.tensor.shape), shard.dtype, PIECE_BYTES):
+                start, rows = (shard.start[0] + first, *shard.start[1:]), slice(first, first + size[0])
+                entry = Entry(key_of(kind, shard.name, start), size, shard.dtype, partial(shard.read, rows))
                 out.append(Outgoing(kind, shard.name, shard.shape, start, entry))
     return out
 

@@ -132,7 +132,7 @@ def row_blocks(shape: Shape, dtype: torch.dtype, most_bytes: int) -> list[tuple[
 
 def fill(wanted: Iterable[tuple[Stored, Shard]]) -> None:
     """Copies into each shard its rectangle of the stored tensor, converting type and device."""
-    copies: dict[Blob, list[tuple[Piece, tuple[slice, ...], Tensor]]] = defaultdict(list)
+    copies: dict[Blob, list[tuple[Piece, tuple[slice, ...], Callable[[Tensor], None]]]] = defaultdict(list)
     reads: list[Callable[[], object]] = []
     for stored, shard in wanted:
         covered = 0
@@ -140,20 +140,21 @@ def fill(wanted: Iterable[tuple[Stored, Shard]]) -> None:
             low = [max(a, b) for a, b in zip(piece.start, shard.start)]
             high = [min(a + n, b + m) for a, n, b, m in zip(piece.start, piece.size, shard.start, shard.tensor.shape)]
             if all(a < b for a, b in zip(low, high)):
-                target = shard.tensor.detach()[_box(low, high, shard.start)]
-                as_stored = target.shape == piece.size and target.dtype == stored.dtype
+                place = _box(low, high, shard.start)
+                target = shard.tensor.detach()[place]
+                as_stored = target.shape == piece.size and target.dtype == stored.dtype and shard.remainder is None
                 if piece.read_into and as_stored and target.is_cpu and target.is_contiguous():
                     reads.append(partial(piece.read_into, target))  # no fresh pages, and no copy
                 else:
-                    copies[piece.blob].append((piece, _box(low, high, piece.start), target))
+                    copies[piece.blob].append((piece, _box(low, high, piece.start), partial(shard.write, box=place)))
                 covered += target.numel()
         if covered != shard.tensor.numel():
             raise Damaged(f"The stored pieces of {shard.name} do not tile it.")
 
     def copy(blob: Blob) -> None:
         values = blob()
-        for piece, box, target in copies[blob]:
-            target.copy_(piece.view(values)[box])
+        for piece, box, write in copies[blob]:
+            write(piece.view(values)[box])
 
     jobs: list[Callable[[], object]] = [*reads, *(partial(copy, blob) for blob in copies)]
     if len(jobs) == 1:  # starting a thread takes longer than reading a small tensor

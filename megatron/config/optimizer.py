@@ -3,10 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron.config.flag import flag
+from megatron.config.flag import flag, option
 
 MomentType = Literal["fp32", "fp16", "bf16", "fp8"]
-OFFLOAD = ("optimizer_cpu_offload", "optimizer_offload_fraction", "no_pin_cpu_params")  # they change no result
+MasterType = Literal["fp32", "fp16", "bf16", "auto"]
+MASTER_TYPES = ("main_params_dtype", "megatron_fsdp_main_params_dtype")
+# These only say where and how the state is kept, so a run may change them when it restarts.
+STORAGE = (
+    "optimizer_cpu_offload",
+    "optimizer_offload_fraction",
+    "no_pin_cpu_params",
+    "use_precision_aware_optimizer",
+    *MASTER_TYPES,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +48,14 @@ class OptimizerConfig:
     )
     muon_scalar_optimizer: Literal["adam", "lion"] = flag("adam", "For what Muon leaves. Muon refuses lion.")
     exp_avg_dtype: MomentType = flag(
-        "fp32", "How Adam's first moment is stored. fp16 and fp8 are stored as bf16. It changes the result slightly."
+        "fp32", "How Adam's first moment is stored. bf16 changes the result slightly. fp16 is bf16; fp8 is refused."
     )
     exp_avg_sq_dtype: MomentType = flag("fp32", "The same for Adam's second moment.")
+    use_precision_aware_optimizer: bool = flag(
+        False, "With --bf16, keep of each master weight only the 16 bits that its weight lacks."
+    )
+    main_params_dtype: MasterType = flag("fp32", "Any other than fp32 is --use-precision-aware-optimizer.")
+    megatron_fsdp_main_params_dtype: MasterType = flag("fp32", "The same.")
     optimizer_cpu_offload: bool = flag(
         False, "Keep master weights and moments in the host's memory.", aliases=("--cpu-optimizer",)
     )
@@ -72,6 +86,16 @@ class OptimizerConfig:
         return {name: asked[name] for name in self.moments(False) if asked.get(name, "fp32") != "fp32"}
 
     @property
+    def narrow_master_flags(self) -> list[str]:
+        """Returns the flags that ask for master weights in 16 bits."""
+        return [option(name) for name in MASTER_TYPES if getattr(self, name) != "fp32"]
+
+    @property
+    def keeps_remainders(self) -> bool:
+        """Says whether the master of a bf16 weight is kept as the 16 bits that the weight lacks."""
+        return self.use_precision_aware_optimizer or bool(self.narrow_master_flags)
+
+    @property
     def offloaded_share(self) -> float:
         return self.optimizer_offload_fraction if self.optimizer_cpu_offload else 0.0
 
@@ -81,6 +105,11 @@ class OptimizerConfig:
             found.append(f"--min-loss-scale {self.min_loss_scale:g} is above --initial-loss-scale; lower it.")
         if self.method == "muon" and self.muon_scalar_optimizer != "adam":
             found.append("--muon-scalar-optimizer lion is not supported: only AdamW can take what Muon leaves.")
+        if in_fp8 := [option(f"{name}_dtype") for name, kind in self.narrow_moments.items() if kind == "fp8"]:
+            found.append(
+                f"{' and '.join(in_fp8)} fp8 is not supported: 8 bits need a scale for each shard, which would make "
+                "the result depend on the layout. Use bf16, which takes 1 more byte a parameter for each moment."
+            )
         return found
 
 

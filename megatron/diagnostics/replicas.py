@@ -30,8 +30,10 @@ def hashes(state: State) -> tuple[dict[Key, int], Counter[str]]:
     for kind, shards in state.items():
         for shard in shards:
             name = shard.name if kind == "weight" else f"the optimizer's {kind} of {shard.name}"
-            values = shard.tensor.detach().reshape(-1).view(torch.uint8).cpu().numpy()
-            found[key := (name, shard.start, tuple(shard.tensor.shape))] = zlib.crc32(values.data)
+            crc = 0
+            for part in [shard.tensor] if shard.remainder is None else [shard.tensor, shard.remainder]:
+                crc = zlib.crc32(part.detach().reshape(-1).view(torch.uint8).cpu().numpy().data, crc)
+            found[key := (name, shard.start, tuple(shard.tensor.shape))] = crc
             term = xxhash.xxh3_64_intdigest(repr((key, found[key])).encode())
             terms[name] += term * (1 - shard.holders if shard.primary else 1)
     return found, terms

@@ -210,6 +210,7 @@ class Engine:
     def state(self, *, untrained: bool = False) -> dict[str, list[Shard]]:
         """Live views of the master weights and the optimizer's moments. After writing, call `weights_changed`.
 
+        Use `Shard.read` and `Shard.write`, since a master weight may be kept in two parts.
         Offloaded ones are on the host, and hold a later step's values only after another call.
         `untrained` adds a user's buffers and frozen parameters, which may be infinite or differ between ranks.
         """

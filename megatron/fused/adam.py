@@ -19,6 +19,22 @@ def _store_moment(AT: tl.tensor, values: tl.tensor, inside: tl.tensor, noise: tl
     tl.store(AT, values, inside)
 
 
+@triton.jit
+def _load_joined(WEIGHT: tl.tensor, REMAINDER: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Loads master weights as `join` in megatron/parallel/remainders.py does."""
+    upper = tl.load(WEIGHT, inside, other=0.0).to(tl.int16, bitcast=True).to(tl.int32)
+    return ((upper << 16) + tl.load(REMAINDER, inside, other=0).to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _store_split(WEIGHT: tl.tensor, REMAINDER: tl.tensor, master: tl.tensor, inside: tl.tensor) -> None:
+    """Stores them as `split` there does. It rounds to nearest even by hand, since Triton's interpreter truncates."""
+    bits = tl.where(master == master, master.to(tl.int32, bitcast=True), 0x7FC00000)  # a NaN must not round to zero
+    upper = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    tl.store(WEIGHT, upper.to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
+    tl.store(REMAINDER, tl.minimum(bits - (upper << 16), 0x7FFF).to(tl.int16), inside)
+
+
 @triton.jit(do_not_specialize=["noise"])
 def _adamw(
     MASTER: tl.tensor,
@@ -44,15 +60,22 @@ def _adamw(
         return
     at = program(0) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size
-    grad, master = load(GRAD + at, inside) * tl.load(FACTOR), load(MASTER + at, inside)
+    grad = load(GRAD + at, inside) * tl.load(FACTOR)
+    if MASTER.dtype.element_ty == tl.int16:
+        master = _load_joined(COPY + at, MASTER + at, inside)
+    else:
+        master = load(MASTER + at, inside)
     first = beta1 * load(FIRST + at, inside) + rest1 * grad
     second = beta2 * load(SECOND + at, inside) + rest2 * grad * grad
     master -= decay * master + tl.div_rn(rate * first, tl.sqrt_rn(second) * correction + eps)
     _store_moment(FIRST + at, first, inside, noise)
     _store_moment(SECOND + at, second, inside, noise)
-    tl.store(MASTER + at, master, inside)
-    if COPY is not None:
-        tl.store(COPY + at, master, inside)
+    if MASTER.dtype.element_ty == tl.int16:
+        _store_split(COPY + at, MASTER + at, master, inside)
+    else:
+        tl.store(MASTER + at, master, inside)
+        if COPY is not None:
+            tl.store(COPY + at, master, inside)
 
 
 def adamw(spans: list[Span], settings: AdamSettings, factor: Tensor, skip: Tensor) -> bool:

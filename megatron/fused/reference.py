@@ -3,8 +3,8 @@
 Activations are matrices of [tokens, width].
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,9 @@ from torch import Tensor
 from domino import private
 from domino.dropout import hashed_mask
 from megatron.config.parallel import SOFTMAX_BLOCK
+from megatron.parallel import remainders
+from megatron.spec.buckets import STAGED
+from megatron.spec.muon import runs
 
 
 class NormWeights(NamedTuple):
@@ -59,10 +62,14 @@ class AdamSettings(NamedTuple):
 class Span(NamedTuple):
     """Flat tensors of one length, which the optimizer updates with one setting."""
 
-    master: Tensor
+    master: Tensor  # or its remainders, with the rest in `copy` (megatron/parallel/remainders.py)
     grad: Tensor
     moments: tuple[Tensor, ...]
     copy: Tensor | None  # the half-precision weights, where they lie as the master's do
+
+    def part(self, part: slice) -> "Span":
+        moments, copy = tuple(each[part] for each in self.moments), None if self.copy is None else self.copy[part]
+        return Span(self.master[part], self.grad[part], moments, copy)
 
 
 T = TypeVar("T")
@@ -230,10 +237,25 @@ def adamw(kernel: AdamKernel, spans: list[Span], settings: AdamSettings, factor:
 
     Returns whether the stored gradients now include the factor.
     """
-    masters, moments = [span.master for span in spans], map(list, zip(*(span.moments for span in spans)))
-    kernel([masters, scale_grads(spans, factor), *moments], settings, skip)
-    copy_masters(spans)
+    for batch in whole_masters(spans):
+        masters, moments = [span.master for span in batch], map(list, zip(*(span.moments for span in batch)))
+        kernel([masters, scale_grads(batch, factor), *moments], settings, skip)
+        copy_masters(batch)
     return True
+
+
+def whole_masters(spans: list[Span]) -> Iterator[list[Span]]:
+    """Yields the spans in batches. Masters that are kept as remainders are joined, a few at a time, and split after."""
+    if whole := [span for span in spans if span.master.dtype != remainders.REMAINDER]:
+        yield whole
+    kept_split = (span for span in spans if span.master.dtype == remainders.REMAINDER)
+    parts = [span.part(slice(at, at + STAGED)) for span in kept_split for at in range(0, len(span.master), STAGED)]
+    for run in runs([len(part.master) for part in parts], STAGED) if parts else ():
+        halves = [(cast(Tensor, part.copy), part.master) for part in parts[run]]
+        joined = [part._replace(master=remainders.join(*both), copy=None) for part, both in zip(parts[run], halves)]
+        yield joined
+        for span, both in zip(joined, halves):
+            remainders.split(span.master, *both)
 
 
 def adam_kernel(tensors: list[list[Tensor]], settings: AdamSettings, skip: Tensor) -> None:

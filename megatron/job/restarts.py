@@ -20,7 +20,7 @@ from megatron.config import Config
 from megatron.config.effects import affecting
 from megatron.config.model import ModelConfig
 from megatron.config.moe import MoEConfig
-from megatron.config.optimizer import OFFLOAD, OptimizerConfig
+from megatron.config.optimizer import STORAGE, OptimizerConfig
 from megatron.config.run import ScheduleConfig
 from megatron.errors import UserError
 from megatron.job.adapters import SAVED_FLAGS
@@ -34,7 +34,7 @@ TRAINING = (
         each.name
         for section in (OptimizerConfig, ScheduleConfig)
         for each in fields(section)
-        if each.name not in OFFLOAD
+        if each.name not in STORAGE
     ),
     *("seed", "iterations_to_skip", "rampup_batch_size", "step_batch_size_schedule", "split"),
     *("train_iters", "train_samples", "train_epochs", "train_tokens"),

@@ -24,6 +24,7 @@ from megatron.fused.grouped_linear import Grouped, GroupedFp8
 from megatron.fused.reference import AdamSettings, Dropout, NormWeights, Span
 from megatron.model.rope import Rope
 from megatron.model.sublayer import module_of
+from megatron.parallel import remainders
 from megatron.spec.experts import MoeSpec
 from megatron.spec.mlp import MlpSpec
 from megatron.spec.model import spec_of
@@ -303,7 +304,12 @@ class Inputs:
         first = first.bfloat16() if "exp_avg" in narrow else first
         second = second.bfloat16() if "exp_avg_sq" in narrow else second
         span = Span(master, grad, (first, second.abs_()), copy)
+        if copy is not None and copy.dtype == torch.bfloat16 and self._config.optimizer.keeps_remainders:
+            span = span._replace(master=torch.empty_like(master, dtype=remainders.REMAINDER))
+            remainders.split(master, copy, span.master)
         for skip in (0.0, 1.0):
             scalars = (torch.tensor(value, device=self._device) for value in (0.5, skip))
             kernels.adamw([span], AdamSettings(3, 0.5, 0.7, 0.8, 0.3, 0.1), *scalars)
+        if copy is not None and span.master is not master:
+            master = remainders.join(copy, span.master)
         return [master, first, second, *([] if copy is None else [copy])]

@@ -26,7 +26,7 @@ from torch import Tensor
 from domino import private
 from domino.group import Pending
 from megatron.config.optimizer import OptimizerConfig
-from megatron.fused.reference import Span, copy_masters
+from megatron.fused.reference import Span, copy_masters, whole_masters
 from megatron.optim import newton_schulz
 from megatron.optim.exchange import Piece, Round, Spread, Traffic, Window, plan
 from megatron.optim.offload import Offload
@@ -124,8 +124,9 @@ class Muon:
         private.foreach_mul_(parts, [newton_schulz.scale(self._config, shape) for shape in spread.shapes])
         steps = [span._replace(grad=part, moments=()) for span, part in zip(spread.spans, parts)]
         for _, spans in self._offload.on_device([(None, steps)]):
-            _descend([span.master for span in spans], [span.grad for span in spans], lr, weight_decay, skip)
-            copy_masters(spans)
+            for batch in whole_masters(spans):
+                _descend([span.master for span in batch], [span.grad for span in batch], lr, weight_decay, skip)
+                copy_masters(batch)
 
 
 def _momentum_alone(span: Span) -> Span:

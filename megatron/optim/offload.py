@@ -22,10 +22,6 @@ Groups = Iterable[tuple[Key, list[Span]]]
 class HostSpan(Span):
     """A span whose master weights and moments are on the host. Its gradient and its copy are on the device."""
 
-    def part(self, part: slice) -> Span:
-        moments, copy = tuple(each[part] for each in self.moments), None if self.copy is None else self.copy[part]
-        return Span(self.master[part], self.grad[part], moments, copy)
-
 
 class _Batch(NamedTuple):
     staged: list[Span]

@@ -8,6 +8,7 @@ weights and optimizer state.
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from domino import private
 from megatron.config import Config
-from megatron.fused.reference import AdamSettings, AdamW, Span, copy_masters, scale_grads
+from megatron.fused.reference import AdamSettings, AdamW, Span, copy_masters, scale_grads, whole_masters
 from megatron.optim.exchange import Piece
 from megatron.optim.muon import Muon
 from megatron.optim.offload import HostSpan, Offload
@@ -49,7 +50,7 @@ class _Moments:
             names = config.moments(is_matrix(slot.rectangle))
             self._starts[slot.share.start] = {name: sizes[name] for name in names}
             sizes.update(dict.fromkeys(names, extent))
-        wide = bucket.master.dtype
+        wide = bucket.master_dtype
         self._buffers = {
             name: bucket.new_state(size, _moment_dtype(name, config, wide)) for name, size in sizes.items()
         }
@@ -75,20 +76,23 @@ class Optimizer:
         self._moments: list[dict[str, Tensor]] = []  # of each of the store's slots
         pieces: list[Piece] = []
 
-        def kind(slot: Slot) -> tuple[bool, bool, bool, Slot | None]:
+        def kind(bucket: Bucket, slot: Slot) -> tuple[bool, bool, bool, Slot | None]:
             muon = config.uses_muon and is_matrix(slot.rectangle)
             decays = slot.rectangle.role in ("matrix", "table", "filter")
-            alone = None if joins_spans and not muon else slot
+            scattered = bucket.split and bucket.stage > 0  # other ranks' rows lie between this rank's weights
+            alone = None if joins_spans and not muon and not scattered else slot
             return muon, slot.rectangle.vocabulary, decays, alone
 
         for bucket in store.buckets:
             moments = _Moments(bucket, config)
             self._moments += [moments.of(slot, slot) for slot in bucket.slots if slot.rows]
-            for (muon, decoupled, decays, _), run in groupby(bucket.slots, kind):
+            for (muon, decoupled, decays, _), run in groupby(bucket.slots, partial(kind, bucket)):
                 slots = list(run)
                 owned = [slot for slot in slots if slot.rows] or slots[:1]
                 part = slice(owned[0].share.start, owned[-1].owned.stop)
                 copy = None if bucket.copy is None else bucket.copy[part]
+                if bucket.split and copy is None:
+                    copy = bucket.own_weights(owned[0])
                 state = tuple(moments.of(owned[0], owned[-1]).values())
                 span = (HostSpan if bucket.offloaded else Span)(
                     bucket.master[part], bucket.grad_shard[part], state, copy
@@ -97,9 +101,9 @@ class Optimizer:
                     pieces.append(Piece(slots[0], span))
                 elif len(span.master):
                     # bf16 gradients may be widened for the kernel, so they go one bucket at a time.
-                    alone = bucket if bucket.grad_shard.dtype != bucket.master.dtype else None
+                    alone = bucket if bucket.grad_shard.dtype != bucket.master_dtype else None
                     self._calls.setdefault((decoupled, decays, alone), []).append(span)
-        wide = torch.promote_types(store.every_bucket[0].master.dtype, torch.float32)
+        wide = torch.promote_types(store.every_bucket[0].master_dtype, torch.float32)
         on_host = sum(len(bucket.master) for bucket in store.buckets if bucket.offloaded)
         dtypes = [wide, *(_moment_dtype(name, config, wide) for name in config.moments(False))]
         staged = 0 if config.run.skip_train else staging_size(on_host)
@@ -147,18 +151,19 @@ class Optimizer:
 
     def _sgd(self, spans: list[Span], settings: AdamSettings, factor: Tensor, skip: Tensor) -> bool:
         momentum = self._config.sgd_momentum
-        private.fused_sgd_(
-            [span.master for span in spans],
-            scale_grads(spans, factor),
-            [span.moments[0] for span in spans] if momentum else [],
-            weight_decay=settings.weight_decay,
-            momentum=momentum,
-            lr=settings.lr,
-            dampening=0.0,
-            nesterov=False,
-            maximize=False,
-            is_first_step=False,
-            found_inf=skip,
-        )
-        copy_masters(spans)
+        for batch in whole_masters(spans):
+            private.fused_sgd_(
+                [span.master for span in batch],
+                scale_grads(batch, factor),
+                [span.moments[0] for span in batch] if momentum else [],
+                weight_decay=settings.weight_decay,
+                momentum=momentum,
+                lr=settings.lr,
+                dampening=0.0,
+                nesterov=False,
+                maximize=False,
+                is_first_step=False,
+                found_inf=skip,
+            )
+            copy_masters(batch)
         return True

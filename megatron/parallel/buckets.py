@@ -11,6 +11,7 @@ reduce-scattered over the first and all-reduced over the second; updated weights
 
 A bucket of frozen weights has no gradients and no wider master. It never changes, so only stage 3 cuts it.
 An offloaded bucket has its master on the host, and on the device a copy of it in the weights' type.
+A *split* bucket keeps only its master's remainders (remainders.py). The rest is this rank's rows of the whole weights.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -18,12 +19,14 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import Tensor
 
+from domino import private
 from domino.compression import BLOCK
 from domino.compression.codec import Codec
 from domino.group import Group
 from domino.pending import Pending, TwoSteps
+from megatron.parallel.remainders import REMAINDER
 from megatron.parallel.shards import Records
-from megatron.spec.buckets import lay_out, stage_of
+from megatron.spec.buckets import Slot, lay_out, stage_of
 
 HostBuffer = Callable[[int, torch.dtype], Tensor]  # makes so many zeros on the host
 
@@ -37,8 +40,12 @@ class Bucket:
         stage: int,
         grad_dtype: torch.dtype | None,
         host_buffer: HostBuffer | None = None,
+        remainders: bool = False,
     ) -> None:
-        """With no `grad_dtype` it keeps no gradients, and can only be evaluated. With `host_buffer` it is offloaded."""
+        """With no `grad_dtype` it keeps no gradients, and can only be evaluated. With `host_buffer` it is offloaded.
+
+        With `remainders` it is split, if the device would otherwise keep both bf16 weights and their master.
+        """
         self.shards, self.replicas, self._host_buffer = shards, replicas, host_buffer
         self.frozen = next(iter(records.values()))[0].frozen
         self.stage = stage_of(stage, shards.size, self.frozen)
@@ -55,9 +62,12 @@ class Bucket:
         for parameter, place, shape in self._places:
             parameter.data = self.weights[place].view(shape)
             parameter.grad_dtype = grad_dtype
-        master_dtype = like.dtype if self.frozen else torch.promote_types(like.dtype, torch.float32)
-        shared = self.stage == 0 and master_dtype == like.dtype and not self.offloaded
-        self.master = self.weights if shared else self.new_state(shard_size, master_dtype)
+        self.master_dtype = like.dtype if self.frozen else torch.promote_types(like.dtype, torch.float32)
+        keeps_both = self.stage < 3 and not self.frozen and not self.offloaded
+        self.split = remainders and keeps_both and like.dtype == torch.bfloat16
+        shared = self.stage == 0 and self.master_dtype == like.dtype and not self.offloaded
+        stored_dtype = REMAINDER if self.split else self.master_dtype
+        self.master = self.weights if shared else self.new_state(shard_size, stored_dtype)
         self.copy: Tensor | None = None  # the master in the weights' type, which each update writes too
         if self.stage == 0 and not shared:
             self.copy = self.weights
@@ -93,18 +103,30 @@ class Bucket:
         """Returns zeros in the memory that holds the master."""
         return self._host_buffer(size, dtype) if self._host_buffer else self.weights.new_zeros(size, dtype=dtype)
 
+    def own_weights(self, slot: Slot) -> Tensor:
+        """Returns a flat view of this rank's rows in the whole weights."""
+        start = slot.whole.start + (slot.rows.start - slot.rectangle.rows.start) * slot.rectangle.width
+        return self.weights[start : start + len(slot.rows) * slot.rectangle.width]
+
     def master_changed(self, copied: bool) -> None:
         if self.stage:
             self._current = False
-        if self.copy is not None and not copied:
+        if self.copy is not None and not copied and not self.split:
             self.copy.copy_(self.master, non_blocking=True)
 
     def request(self, user: Hashable) -> None:
         """Starts to gather the whole weights, unless they are here. They stay until `user` releases them."""
         self._users.add(user)
         if not self._current and self._gathering is None:
-            own = self.master.to(self.weights.dtype) if self.copy is None else self.copy
-            self._gathering = self.shards.all_gather(own)
+            self._gathering = self.shards.all_gather(self._weight_shard())
+
+    def _weight_shard(self) -> Tensor:
+        """Returns this rank's shard in the weights' type."""
+        if not self.split:
+            return self.master.to(self.weights.dtype) if self.copy is None else self.copy
+        shard = self.weights.new_zeros(len(self.master))
+        private.foreach_copy_([shard[slot.owned] for slot in self.slots], list(map(self.own_weights, self.slots)))
+        return shard
 
     def acquire(self, user: Hashable) -> None:
         self.request(user)

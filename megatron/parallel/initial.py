@@ -35,13 +35,13 @@ def _fill(shard: Shard, weight: Weight, seed: int) -> None:
     if weight.quantile is not None:  # only small weights have one, so each rank draws the whole
         generator = torch.Generator().manual_seed(seed_from(seed, shard.name))
         shares = torch.rand(shard.shape, generator=generator, dtype=torch.float32, device="cpu")
-        shard.tensor.copy_(shares[shard.index].clone().apply_(weight.quantile))
+        shard.write(shares[shard.index].clone().apply_(weight.quantile))
     elif isinstance(weight.fill, Tensor):
-        shard.tensor.copy_(weight.fill[shard.index])
+        shard.write(weight.fill[shard.index])
     elif weight.std == 0:
-        shard.tensor.fill_(weight.fill)
+        shard.write(torch.tensor(weight.fill, dtype=torch.float64, device="cpu"))
     else:
-        shard.tensor.copy_(_normal(shard, seed).mul_(weight.std))
+        shard.write(_normal(shard, seed).mul_(weight.std))
 
 
 def _normal(shard: Shard, seed: int) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from domino.group import Group
 from megatron.parallel.mesh import Axis
+from megatron.parallel.remainders import join, split
 from megatron.spec.weights import Layer, Position, Rectangle, Weight
 
 Records = dict[nn.Parameter, tuple[Rectangle, ...]]
@@ -21,11 +22,12 @@ class Shard:
     name: str
     shape: tuple[int, ...]  # of the logical tensor
     start: tuple[int, ...]
-    tensor: Tensor  # contiguous, never empty, and a view of live state: writing to it loads
+    tensor: Tensor  # contiguous, never empty, and a view of live state
     primary: bool = True  # true on exactly one of the ranks that hold these values
     layer: Layer = Layer()
     trained: bool = True  # false for a buffer
     holders: int = 1  # the number of ranks that hold these values
+    remainder: Tensor | None = None  # of master weights whose `tensor` is their bf16 rounding (remainders.py)
 
     @classmethod
     def of(cls, part: Rectangle, rows: range, values: Tensor, sharing: Sequence[Group | Axis]) -> "Shard":
@@ -39,6 +41,23 @@ class Shard:
     def index(self) -> tuple[slice, ...]:
         """Says where the rectangle lies in the logical tensor."""
         return tuple(slice(start, start + size) for start, size in zip(self.start, self.tensor.shape))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Returns the type of what `read` returns."""
+        return self.tensor.dtype if self.remainder is None else torch.float32
+
+    def read(self, rows: slice = slice(None)) -> Tensor:
+        """Returns the exact values of these rows: a view, or a copy if they have a remainder."""
+        values = self.tensor.detach()[rows]
+        return values if self.remainder is None else join(values, self.remainder[rows])
+
+    def write(self, values: Tensor, box: tuple[slice, ...] = ()) -> None:
+        """Loads `values` into this part of the rectangle, or into all of it."""
+        if self.remainder is None:
+            self.tensor.detach()[box].copy_(values)
+        else:
+            split(values, self.tensor[box], self.remainder[box])
 
 
 class ShardedModule(nn.Module):

@@ -9,6 +9,7 @@ graph, the same on every rank, so the order of launches never depends on timing.
 
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -46,7 +47,8 @@ class Store:
         for name, part in parts:
             kind, frozen = _first(part).zero_class, _first(part).frozen
             home = host_buffer if len(self.buckets) < on_host and not frozen else None
-            bucket = Bucket(part, mesh.shards[kind], mesh.replicas[kind], mesh.layout.zero_stage, grad_dtype, home)
+            groups = mesh.shards[kind], mesh.replicas[kind]
+            bucket = Bucket(part, *groups, mesh.layout.zero_stage, grad_dtype, home, optimizer.keeps_remainders)
             self.every_bucket.append(bucket)
             if not frozen:
                 self.buckets.append(bucket)
@@ -78,7 +80,13 @@ class Store:
 
     def weights(self) -> list[Shard]:
         """Returns views of the master weights, and of the frozen ones."""
-        return [self._shard(bucket, slot, bucket.master) for bucket, slot in _own_slots(self.every_bucket)]
+        return [self._master(bucket, slot) for bucket, slot in _own_slots(self.every_bucket)]
+
+    def _master(self, bucket: Bucket, slot: Slot) -> Shard:
+        shard = self._shard(bucket, slot, bucket.master)
+        if bucket.split:
+            return replace(shard, tensor=bucket.own_weights(slot).view_as(shard.tensor), remainder=shard.tensor)
+        return shard
 
     def shards(self, flat: Callable[[Bucket], Tensor]) -> list[Shard]:
         """Views of a buffer that each trained bucket has in the layout of its master weights."""

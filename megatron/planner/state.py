@@ -30,7 +30,7 @@ class State(NamedTuple):
     """Bytes that the device keeps between steps."""
 
     weights: int  # what the matmuls read; under ZeRO 3 they are gathered from the master's shards
-    master: int  # fp32 copies or shards, where they are not the weights themselves
+    master: int  # fp32 copies or shards or their remainders, where they are not the weights themselves
     gradients: int
     moments: int
     staging: int = 0  # through which offloaded state passes
@@ -48,12 +48,19 @@ class State(NamedTuple):
             gradients += count * (max(bucket.whole, bucket.shard) if bucket.stage == 1 else bucket.shard)
             if not bucket.offloaded:
                 moments += count * moment_bytes(bucket, workload)
-                if bucket.stage > 0 or workload.wide_element > workload.element:
-                    master += count * bucket.shard
+                if is_split(bucket, workload):
+                    master += count * bucket.shard * (workload.wide_element - workload.element)
+                elif bucket.stage > 0 or workload.wide_element > workload.element:
+                    master += count * bucket.shard * workload.wide_element
             elif bucket.stage > 0:  # the shard that weights are gathered from
                 whole += count * bucket.shard
         gradients *= workload.gradient_element if workload.config.run.runs_backward else 0
-        return cls(whole * workload.element, master * workload.wide_element, gradients, moments)
+        return cls(whole * workload.element, master, gradients, moments)
+
+
+def is_split(bucket: BucketPlan, workload: Workload) -> bool:
+    """Says whether a trained bucket on the device keeps only the remainders of its master weights."""
+    return workload.config.optimizer.keeps_remainders and workload.config.compute.bf16 and bucket.stage < 3
 
 
 def moment_bytes(bucket: BucketPlan, workload: Workload) -> int:

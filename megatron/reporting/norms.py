@@ -41,9 +41,17 @@ def by_layer(shards: Iterable[Shard], measure: Callable[[Tensor], Tensor], host_
     Only the last rank gets it. Every rank must call it.
     """
     own = [shard for shard in shards if shard.primary and shard.trained]
-    values = torch.stack([measure(shard.tensor) for shard in own]).tolist() if own else []
+    values = torch.stack([_measured(shard, measure) for shard in own]).tolist() if own else []
     total = host_group.reduce(_summed([{shard.layer: value} for shard, value in zip(own, values)]), _summed) or {}
     return {layer.name: total[layer] for layer in sorted(total)}
+
+
+def _measured(shard: Shard, measure: Callable[[Tensor], Tensor]) -> Tensor:
+    """Master weights with a remainder are joined a few rows at a time."""
+    if shard.remainder is None:
+        return measure(shard.tensor)
+    rows = max(1, STAGED // shard.tensor[0].numel())
+    return torch.stack([measure(shard.read(slice(at, at + rows))) for at in range(0, len(shard.tensor), rows)]).sum()
 
 
 def _summed(tables: list[dict[Layer, float]]) -> dict[Layer, float]:

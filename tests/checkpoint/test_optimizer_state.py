@@ -48,3 +48,13 @@ def test_each_format_resumes_with_offloaded_16_bit_moments(tmp_path, version):
     record = json.loads((run / "expected.json").read_text())
     train(record["flags"], NARROW, "--optimizer-cpu-offload --load", run, "--metrics-file", tmp_path / "metrics")
     assert [row["loss"] for row in rows(tmp_path / "metrics")] == pytest.approx(record["losses_after"], abs=1e-3)
+
+
+def test_a_run_may_take_up_remainders_and_drop_them(tmp_path):
+    split = "--use-precision-aware-optimizer --log-params-norm"
+    train(JOB, "--bf16", split, *keeping(tmp_path / "unbroken", 4))
+    for stop, flags in ((1, split), (2, f"{split} --async-save"), (3, ""), (4, split)):
+        train(JOB, "--bf16", flags, *keeping(tmp_path / "run", 1), "--exit-interval", stop)
+    assert curve(tmp_path / "run") == curve(tmp_path / "unbroken")
+    assert_same(tensors(tmp_path / "run"), tensors(tmp_path / "unbroken"))
+    assert {values.dtype for values in tensors(tmp_path / "run").values()} == {torch.float32}

@@ -59,6 +59,16 @@ def test_graphs_give_the_curve_without_offload(gpus, flags, offload, order):
     assert next(norms) == pytest.approx(next(norms), rel=1e-6)
 
 
+@pytest.mark.parametrize("stage", [0, 1])
+def test_graphs_give_the_curve_of_whole_masters_with_remainders(gpus, stage):
+    job = f"{JOB} {SPLITS['none']} --log-params-norm --bf16 --zero-stage {stage}"
+    found, expected = gpus.train(2, f"{job} --use-precision-aware-optimizer"), gpus.train(2, job)
+    assert found.replayed and "warning" not in found.output, found.output
+    assert_same_curve(found, expected, 0)
+    norms = ([row["params_norm"] for row in run.rows if "params_norm" in row] for run in (found, expected))
+    assert next(norms) == pytest.approx(next(norms), rel=1e-6)
+
+
 def count_in_one_batch():
     """Each fetch reads what the copy just before it writes."""
     device = torch.device("cuda", 0)

@@ -45,7 +45,7 @@ def test_rounding_is_right_on_average_and_keeps_what_bf16_holds():
 
 
 @pytest.mark.parametrize(
-    ("flags", "sizes"), [(NARROW, [2, 2]), ("--exp-avg-sq-dtype fp16", [4, 2]), ("--exp-avg-dtype fp8", [2, 4])]
+    ("flags", "sizes"), [(NARROW, [2, 2]), ("--exp-avg-sq-dtype fp16", [4, 2]), ("--exp-avg-dtype bf16", [2, 4])]
 )
 def test_each_flag_stores_its_moment_in_16_bits(flags, sizes):
     case = Case(1, flags, precision="--bf16")

@@ -138,12 +138,12 @@ def build_engine(case: Case, mesh: Mesh) -> Engine:
 def load_weights(engine: Engine, weights: dict[str, Tensor]) -> None:
     with torch.no_grad():
         for shard in engine.state()["weight"]:
-            shard.tensor.copy_(weights[shard.name][shard.index])
+            shard.write(weights[shard.name][shard.index])
     engine.weights_changed()
 
 
 def copies(shards: list[Shard]) -> list[Shard]:
-    return [dataclasses.replace(s, tensor=s.tensor.detach().to(CPU, torch.float64, copy=True)) for s in shards]
+    return [dataclasses.replace(s, tensor=s.read().to(CPU, torch.float64, copy=True), remainder=None) for s in shards]
 
 
 def run_engine(case: Case, mesh: Mesh) -> Outcome:
