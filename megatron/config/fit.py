@@ -97,6 +97,11 @@ def range_problems(config: Config) -> Iterator[str]:
     fp16, optimizer = config.compute.fp16, config.optimizer
     if fp16 and (config.model.clip_qkv or 0) > LARGEST_HALF:
         yield f"--clip-qkv {config.model.clip_qkv:g} is above {LARGEST_HALF:,}, the largest number of --fp16; drop it."
+    for name in optimizer.narrow_master_flags if fp16 else ():
+        yield (
+            f"A 16-bit {name} needs --bf16: under --fp16 such master weights would lose small updates. "
+            "Use --bf16, or drop the flag, which takes 2 more bytes a parameter."
+        )
     scale = (optimizer.loss_scale or optimizer.initial_loss_scale) if fp16 else 1
     if config.moe.num_experts and (weight := config.moe.moe_z_loss_coeff or 0) * scale > LARGEST_FLOAT:
         times = f" times the loss scale, {scale:g}," if fp16 else ""

@@ -11,7 +11,7 @@ megatron_flags.tsv lists their names, arities and defaults; foreign.toml sorts t
 import csv
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from importlib.resources import files
@@ -28,9 +28,7 @@ class Rule:
     flags: str  # names without the dashes, or shell patterns; the first rule that matches wins
     needs: str = ""  # a key of `idle.features`
     harmless: Sequence[str] = ()  # values that mean what we do anyway
-    extra_bytes: dict[str, int] = field(default_factory=dict)  # a parameter, by the flag's value; "" for a switch
-    # Set where the flags save memory in Megatron: whether we need more. `why` then says why not, or what to use.
-    memory: Literal["", "no more", "more"] = ""
+    memory: Literal["", "no more"] = ""  # set where the flags save memory in Megatron; `why` says why we need no more
 
 
 @dataclass(frozen=True)
@@ -70,12 +68,10 @@ class Unused:
     empty: tuple[str, ...] = ()
     passed_over: tuple[tuple[str, str], ...] = ()  # fields that Megatron ignores in this kind of model, and why
 
-    def own_formats(self) -> list[tuple[ForeignFlag, int]]:
-        """The flags that ask for a number format that we lack, each with the bytes a parameter that ours adds."""
+    def own_formats(self) -> list[ForeignFlag]:
+        """Returns the flags that ask for a number format that we lack."""
         return [
-            (flag, flag.rule.extra_bytes.get(" ".join(words), 0))
-            for flag, words in self.flags
-            if flag.rule.handling == "own format" and not flag.changes_nothing(words)
+            flag for flag, words in self.flags if flag.rule.handling == "own format" and not flag.changes_nothing(words)
         ]
 
 

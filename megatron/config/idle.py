@@ -160,6 +160,7 @@ def _updates(config: Config) -> list[Case]:
         (not config.compute.fp16 or optimizer.loss_scale, "no dynamic loss scale", dynamic_scale),
         (optimizer.optimizer != "sgd", "not SGD", ["sgd_momentum"]),
         (optimizer.optimizer == "sgd", "not Adam", _named(optimizer, "adam_", "exp_avg")),
+        (not config.compute.bf16, "no --bf16", _named(optimizer, "precision_aware", "main_params")),
         (not optimizer.optimizer_cpu_offload, "no --optimizer-cpu-offload", _named(optimizer, "fraction", "pin_cpu")),
         ("muon" not in optimizer.optimizer, "not Muon", _named(optimizer, "muon_")),
         (True, "one rank orthogonalises each whole matrix", ["muon_tp_mode"]),

@@ -25,7 +25,7 @@ as ignored."""
 HANDLINGS = {
     "ignored": "These cannot change the mathematics here. They are accepted, and one start-up line lists "
     "them. Where one saves memory in Megatron, its reason says why a job needs no more here.",
-    "own format": "These only pick a number format. The same line says what runs instead, and the extra memory.",
+    "own format": "These only pick a number format. The same line says what runs instead.",
     "refused": "These stop the job, with the alternative. Each passes at its default value, or where Megatron would "
     "not read it, as with a router's flag in a dense model.",
 }

@@ -53,25 +53,21 @@ def _narrow_moments(config: Config) -> Iterator[str]:
         line = f"{', '.join(asked)}: Adam's state is rounded to bf16, which changes the result slightly."
         if "fp16" in asked.values():
             line += " It stands for fp16, which takes as much memory and cannot hold the squares of small gradients."
-        if "fp8" in asked.values():
-            line += " It takes 1 more byte a parameter than each moment in fp8; --optimizer-cpu-offload saves more."
         yield line
 
 
 def _flag_sentences(config: Config) -> Iterator[str]:
     fp8 = config.compute.fp8_format
-    formats = [(flag, extra) for flag, extra in config.unused.own_formats() if fp8 or "fp8" not in flag.option]
-    ignored = [_named(flag, config) for flag, _ in config.unused.flags if flag not in dict(formats)]
+    formats = [flag for flag in config.unused.own_formats() if fp8 or "fp8" not in flag.option]
+    ignored = [_named(flag, config) for flag, _ in config.unused.flags if flag not in formats]
     ignored += [f"{option(name)} ({why})" for name, why in config.unused.passed_over]
     ignored += [f"{option(name)} ({why})" for name, why in idle_fields(config).items() if name in config.given]
     ignored += [f'"{key}" (DeepSpeed)' for key in config.unused.deepspeed_keys]
     if ignored:
         yield f"Ignored, with no effect on the mathematics here: {', '.join(ignored)}."
-    for why in dict.fromkeys(flag.rule.why for flag, _ in formats):
-        alike = {flag.option: extra for flag, extra in formats if flag.rule.why == why}
-        extra = sum(alike.values())
-        cost = f"{extra} more byte{'s' if extra > 1 else ''} a parameter" if extra else "no extra memory a parameter"
-        yield f"Our own format runs in place of {', '.join(alike)}: {why} ({cost})."
+    for why in dict.fromkeys(flag.rule.why for flag in formats):
+        alike = dict.fromkeys(flag.option for flag in formats if flag.rule.why == why)
+        yield f"Our own format runs in place of {', '.join(alike)}: {why} (no extra memory a parameter)."
     if config.data.reset_attention_mask:
         yield (
             "Warning: --reset-attention-mask is honoured here, while Megatron's fused kernels ignore it, "
