@@ -264,7 +264,7 @@ def test_zero_1_holds_what_megatron_documents():
 
 def test_when_nothing_fits_the_smallest_need_is_named():
     with pytest.raises(UserError, match=r"the smallest needs 1\d\.\d\d GiB"):
-        dry_run(job(f"{LLAMA_8B} --gpu-memory 8"))
+        dry_run(job(f"{LLAMA_8B} --gpu-memory 4"))
 
 
 @pytest.mark.parametrize(("flags", "rows"), [("", "50,304"), ("--vocab-size 1000", "1,024")])
