@@ -30,6 +30,7 @@ from megatron.parallel.host_group import from_all_ranks
 from megatron.parallel.mesh import Mesh
 from megatron.planner.memory import memory
 from megatron.planner.rank import RankPlan
+from megatron.spec.graphs import sliced_pairs_leave_gaps
 from megatron.spec.schedule import Overlap, can_pair
 
 AUTO_SECONDS = 20.0  # spent on rounds, unless the fewest rounds take longer
@@ -68,13 +69,14 @@ def fitting(config: Config, mesh: Mesh, settings: Sequence[Setting]) -> list[Set
     def peak(job: Config) -> float:
         return max(memory(rank).peak for rank in RankPlan.all_of(job, mesh.layout))
 
-    def under(setting: Setting) -> Config:
-        pairing = "on" if setting.paired else config.parallel.pair_micro_batches
-        return config.replace(input_split_dim=setting.dim, input_split_count=setting.count, pair_micro_batches=pairing)
-
     smallest_gpu = -slowest(-torch.cuda.mem_get_info(mesh.device)[1], mesh.device)
     room = max(USABLE * smallest_gpu, peak(config))
-    return [each for each in settings if peak(under(each)) <= room]
+    return [each for each in settings if peak(_under(config, each)) <= room]
+
+
+def _under(config: Config, setting: Setting) -> Config:
+    pairing = "on" if setting.paired else config.parallel.pair_micro_batches
+    return config.replace(input_split_dim=setting.dim, input_split_count=setting.count, pair_micro_batches=pairing)
 
 
 def choose_split(
@@ -92,10 +94,12 @@ def choose_split(
         pairs = pairing != "off" and can_pair(config, count)
         if pairs and pairing == "auto":
             possible += with_pairs(possible)
+        if pairs and mesh.device.type == "cuda":
+            possible = [each for each in possible if not sliced_pairs_leave_gaps(_under(config, each))]
         # Pairs need a steady state between the ends, which have no partner.
         timed = min(count, (PAIRED_TRIAL if pairs else 2) * mesh.layout.pp)
         trials = Trials(mesh, engine, list(islice(cycle(batches), timed)))
-        settings = fitting(config, mesh, possible)
+        settings = fitting(config, mesh, possible) or possible[:1]
         together = trials.prepare(*settings)
         for setting in settings:
             trials.passes(setting)

@@ -27,6 +27,7 @@ from megatron.planner.rounds import idle_share
 from megatron.planner.savings import FULL, INPUTS_ON_HOST, KEPT_ATTENTION, NOTHING, SELECTIVE, Change
 from megatron.planner.state import placed
 from megatron.planner.step import StepTime, time_of_ranks
+from megatron.spec.graphs import sliced_pairs_leave_gaps
 from megatron.spec.model import ModelSpec, spec_of
 from megatron.spec.program import Schedule
 from megatron.spec.schedule import Overlap, can_pair
@@ -100,7 +101,9 @@ def as_run(config: Config, cluster: Cluster, spec: ModelSpec | None) -> Candidat
     ways = [job.changed(input_split_dim="none"), job]
     if config.parallel.pair_micro_batches == "auto" and can_pair(config, job.microbatches):
         ways += [each.changed(pair_micro_batches="on") for each in ways]
-    room = max(USABLE * (cluster.memory_gib or math.inf) * 2**30, job.peak)
+    if cluster.on_gpu and can_pair(config, job.microbatches):
+        ways = [each for each in ways if not sliced_pairs_leave_gaps(each.config)]
+    room = max(USABLE * (cluster.memory_gib or math.inf) * 2**30, job.peak, min(each.peak for each in ways))
     return min((each for each in ways if each.peak <= room), key=_seconds)
 
 

@@ -30,6 +30,16 @@ def uses_graphs(config: Config) -> bool:
     return config.compute.cuda_graphs != "off" and obstacle(config) is None
 
 
+def sliced_pairs_leave_gaps(config: Config) -> bool:
+    """Says whether, on a GPU, this job's whole micro-batches must reuse graph memory that slices have cut up.
+
+    That raises the peak by more than pairs may, so `auto` does not choose it.
+    """
+    parallel = config.parallel
+    sliced_pairs = parallel.pair_micro_batches == "on" and parallel.input_split_dim != "none"
+    return sliced_pairs and parallel.pipeline_model_parallel_size == 1 and uses_graphs(config)
+
+
 def high_priority_groups(config: Config) -> tuple[str, ...]:
     """A graph keeps no order of launches, so priority is what starts a collective before the matmul that hides it."""
     asked = config.parallel.high_priority_stream_groups

@@ -73,6 +73,7 @@ def test_a_run_with_auto_a_trace_evaluation_and_a_resume_gives_the_eager_curve(g
     first = gpus.train(2, f"{saved} --exit-interval 6 --overlap-trace {tmp_path}/trace.json")
     second = gpus.train(2, saved)
     assert first.replayed and second.replayed and first.output.count("CUDA graphs:") == 1
+    assert "unsplit, paired" in first.output and "x 2, paired" not in first.output  # sliced ends would take more memory
 
     eager = gpus.train(2, f"{job} {first.chosen_split} --cuda-graphs off")
     assert_same_curve(replace(second, rows=first.rows + second.rows), eager, 0)
