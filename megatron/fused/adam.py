@@ -12,10 +12,10 @@ BLOCK = 2048
 
 
 @triton.jit
-def _store_moment(AT: tl.tensor, values: tl.tensor, inside: tl.tensor, noise: tl.int32) -> None:
+def _store_moment(AT: tl.tensor, values: tl.tensor, inside: tl.tensor, noise: tl.tensor) -> None:
     """Rounds a bf16 moment as moments.py says."""
     if AT.dtype.element_ty == tl.bfloat16:
-        values = ((values.to(tl.int32, bitcast=True) + noise) & -65536).to(tl.float32, bitcast=True)
+        values = ((values.to(tl.int32, bitcast=True) + noise.to(tl.int32)) & -65536).to(tl.float32, bitcast=True)
     tl.store(AT, values, inside)
 
 
@@ -53,7 +53,7 @@ def _adamw(
     beta2: float,
     rest2: float,
     eps: float,
-    noise: tl.int32,
+    noise: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     if tl.load(SKIP) != 0:

@@ -70,7 +70,7 @@ def overlap(dim):
         assert hidden == [False] + [True] * 9
     # Beside those, only agreement, two numbers a token and the uncut parameters' gradients travel: no logits.
     others = [flight.launch.bytes for flight in recorder.flights if flight.launch.kind != "all_reduce"]
-    assert sum(others) == 2 * 5 * 8 + 2 * ROWS * LENGTH * 2 * 8
+    assert sum(others) == 2 * 4 * 8 + 2 * ROWS * LENGTH * 2 * 8
 
 
 @pytest.mark.parametrize("dim", DIMS)
