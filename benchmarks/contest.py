@@ -15,7 +15,7 @@ from benchmarks.contenders import Contender, is_limited, shape_of
 from benchmarks.peers import Peer
 from benchmarks.reference import Reference, set_rate
 from benchmarks.report import BASELINE
-from domino.trace import Span, Trace
+from domino.trace import Trace
 from domino.tuner import timed
 from megatron.config import Config
 from megatron.config.layout import Layout
@@ -36,18 +36,19 @@ def count_micro_batches(config: Config) -> int:
     return 2 * layout.pp if layout.pp > 1 else MICRO_BATCHES
 
 
-def waiting_shares(ranks: Sequence[Sequence[Span]]) -> tuple[float, float]:
-    """Returns the shares of a step in which all ranks wait, and in which only some do. The ranks start together.
+def waiting_shares(ranks: Sequence[Sequence[tuple[str, float, float]]]) -> tuple[float, float]:
+    """Returns the shares of a step in which all ranks wait, and in which only some do.
 
-    The first is the traffic that is not hidden. The second is mostly the wait for a slower rank.
+    The first is the traffic that is not hidden. The second is mostly the wait for a slower rank. Each rank gives its
+    spans' kinds, starts and stops, and all have started together.
     """
-    waits = [span for spans in ranks for span in spans if span.kind == "waiting"]
-    edges = sorted([*((span.start, 1) for span in waits), *((span.stop, -1) for span in waits)])
+    spans = [span for own in ranks for span in own]
+    edges = sorted(edge for kind, start, stop in spans if kind == "waiting" for edge in ((start, 1), (stop, -1)))
     seconds, waiting = [0.0] * (len(ranks) + 1), 0
     for (time, change), (later, _) in pairwise(edges):
         waiting += change
         seconds[waiting] += later - time
-    step = max(span.stop for spans in ranks for span in spans)
+    step = max(stop for _, _, stop in spans)
     return seconds[-1] / step, sum(seconds[1:-1]) / step
 
 
@@ -109,8 +110,11 @@ class Contest:
 
     def waits(self) -> dict[str, tuple[float, float]]:
         """Returns `waiting_shares` of each traced contender's latest step."""
-        traced = (name for name in self.traces if self.tracing and name != BASELINE)
-        return {name: waiting_shares(from_all_ranks(self.traces[name].spans)) for name in traced}
+        return {
+            name: waiting_shares(from_all_ranks([(span.kind, span.start, span.stop) for span in trace.spans]))
+            for name, trace in self.traces.items()
+            if self.tracing and name != BASELINE
+        }
 
     def auto_choice(self, link: str) -> str:
         """The name of the contender that `--input-split-dim auto` picks on this link."""

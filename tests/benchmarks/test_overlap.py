@@ -13,7 +13,6 @@ from benchmarks import job, overlap, private_link, report
 from benchmarks.contenders import read_contenders
 from benchmarks.contest import waiting_shares
 from benchmarks.peers import PEERS_PYTHON
-from domino.trace import Span
 from megatron.engine.trials import BASELINE, STANDSTILL
 from megatron.errors import UserError
 from tests.ranks import run_ranks
@@ -90,7 +89,7 @@ def test_the_report_gives_medians_of_each_rounds_ratios(tmp_path, capsys):
 
 def test_waits_are_told_apart_by_whether_all_ranks_share_them():
     def rank(*waits):
-        return [Span("step", "", None, 0, 20), *(Span("waiting", "", None, *each) for each in waits)]
+        return [("step", 0, 20), *(("waiting", *each) for each in waits)]
 
     assert waiting_shares([rank((1, 4), (4, 5), (10, 12)), rank((3, 6), (15, 16))]) == (2 / 20, 6 / 20)
 
