@@ -39,8 +39,8 @@ def count_micro_batches(config: Config) -> int:
 def waiting_shares(ranks: Sequence[Sequence[tuple[str, float, float]]]) -> tuple[float, float]:
     """Returns the shares of a step in which all ranks wait, and in which only some do.
 
-    The first is the traffic that is not hidden. The second is mostly the wait for a slower rank. Each rank gives its
-    spans' kinds, starts and stops, and all have started together.
+    Only traffic that is not hidden causes the first. The second includes waits for a slower rank. Each rank gives
+    its spans' kinds, starts and stops, and all have started together.
     """
     spans = [span for own in ranks for span in own]
     edges = sorted(edge for kind, start, stop in spans if kind == "waiting" for edge in ((start, 1), (stop, -1)))

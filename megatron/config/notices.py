@@ -29,6 +29,11 @@ def _assumptions(config: Config) -> Iterator[str]:
     if flags := Compression(*map(min, asked, sent)).flags:
         yield f"{flags}: what is sent is rounded to 8 bits, which changes the result slightly. Evaluation is exact."
     yield from _narrow_moments(config)
+    if config.optimizer.keeps_remainders and config.compute.bf16 and not config.run.skip_train:
+        yield (
+            "--use-precision-aware-optimizer: master weights are kept as 16-bit remainders, and one in 131,072 loses "
+            "its last bit. That can change the result's last digits."
+        )
     if config.moe.num_experts and config.moe.moe_router_force_load_balancing:
         yield (
             "Warning: --moe-router-force-load-balancing routes tokens at random. It is for timing only: "

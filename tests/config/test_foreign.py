@@ -235,7 +235,8 @@ def test_every_pattern_decides_a_flag_and_every_alternative_exists():
 
 
 def test_a_lower_storage_precision_is_honoured_or_refused_with_its_cost():
-    (moments,) = notices(job("--bf16 --exp-avg-dtype fp16 --exp-avg-sq-dtype bf16 --main-params-dtype fp16"))
+    moments, masters = notices(job("--bf16 --exp-avg-dtype fp16 --exp-avg-sq-dtype bf16 --main-params-dtype fp16"))
+    assert "master weights are kept as 16-bit remainders" in masters
     assert "--exp-avg-dtype, --exp-avg-sq-dtype: Adam's state is rounded to bf16, which changes the result" in moments
     assert re.search("--exp-avg-dtype fp8 is not supported.*Use bf16.*1 more byte", refusal("--exp-avg-dtype fp8"))
     for flag in ("--main-params-dtype", "--megatron-fsdp-main-params-dtype"):
