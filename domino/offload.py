@@ -26,7 +26,7 @@ from torch import Tensor, UntypedStorage
 
 from domino import private
 from domino.host import Copy, Host
-from domino.scheduler import Step
+from domino.scheduler import Step, in_turns
 
 T = TypeVar("T")
 ALIGNMENT = 256  # bytes, of each storage's place on the host
@@ -121,7 +121,8 @@ class Offload:
         The unit after one that moves is watched too, since its backward starts the fetches.
         """
         if self._in_forward and torch.is_grad_enabled() and (unit in self._moving or unit - 1 in self._moving):
-            return _with_hooks(step, lambda x: self._pack(x, unit, module()), self._unpack)
+            hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: self._pack(x, unit, module()), self._unpack)
+            return in_turns(step, lambda: hooks)  # they belong to the thread
         return step
 
     def keep(self, x: Tensor, unit: int, module: str = "") -> Callable[[], Tensor]:
@@ -221,20 +222,6 @@ class Offload:
             self._newer.append(storage.arriving)
             for each in storage.saved:
                 each.return_to(memory)
-
-
-def _with_hooks(step: Step[T], pack: Callable[[Tensor], _Saved], unpack: Callable[[_Saved], Tensor]) -> Step[T]:
-    """The hooks belong to the thread, which other slices and passes share, so they are set for one turn at a time."""
-    hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
-    try:
-        while True:
-            with hooks:
-                next(step)
-            yield
-    except StopIteration as stop:
-        return stop.value
-    finally:
-        step.close()
 
 
 def _cut_like(memory: Tensor, pieces: list[Tensor]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ from torch import Tensor
 from domino.linear import Operand
 from domino.link import HALF, Booking, Link
 from domino.modes import Modes
-from domino.scheduler import Step, finish, run, together
+from domino.scheduler import Step, finish, in_turns, run, together
 
 T = TypeVar("T")
 
@@ -162,14 +162,14 @@ class Rerun:
 
     def ahead(self, rest: Step[T]) -> Step[T]:
         """Runs what follows the part. Whenever backward launches a collective of that, the rerun gets a turn."""
-        return _in_turns(rest, self._offering) if self.active else rest
+        return in_turns(rest, self._offering) if self.active else rest
 
     def finish(self) -> None:
         while self._again is not None:
             self._take_turn()
 
     def _first_run(self, step: Step[T]) -> Step[T]:
-        result = yield from _in_turns(step, self._running)
+        result = yield from in_turns(step, self._running)
         if isinstance(result, Tensor) and result.requires_grad:
             result.register_hook(lambda _: self.finish())  # also on a rank whose last kernels save nothing
         return result
@@ -306,20 +306,7 @@ def _constant(value: T) -> Callable[[], T]:
 
 
 def _with_results(step: Step[T], results: _Results | None) -> Step[T]:
-    return step if results is None else _in_turns(step, partial(_setting, _RESULTS, results))
-
-
-def _in_turns(step: Step[T], around: Callable[[], AbstractContextManager[None]]) -> Step[T]:
-    """Runs each of the step's turns inside `around()`. Other slices and passes share the thread in between."""
-    try:
-        while True:
-            with around():
-                next(step)
-            yield
-    except StopIteration as stop:
-        return stop.value
-    finally:
-        step.close()
+    return step if results is None else in_turns(step, partial(_setting, _RESULTS, results))
 
 
 @contextmanager

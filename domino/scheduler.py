@@ -8,6 +8,7 @@ mirrors the interleaving that `run` chose.
 """
 
 from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import Generic, TypeVar
 
 from domino.link import Link
@@ -61,6 +62,19 @@ def together(steps: Sequence[Step[T]], link: Link | None = None, *, stagger: boo
             return [results[index] for index in range(len(steps))]
         started += 1
         yield
+
+
+def in_turns(step: Step[T], around: Callable[[], AbstractContextManager[None]]) -> Step[T]:
+    """Runs each of the step's turns inside `around()`. Other slices and passes share the thread in between."""
+    try:
+        while True:
+            with around():
+                next(step)
+            yield
+    except StopIteration as stop:
+        return stop.value
+    finally:
+        step.close()
 
 
 class Meeting(Generic[T, U]):

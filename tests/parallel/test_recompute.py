@@ -1,12 +1,10 @@
 """--recompute-modules and --keep-attention-output: the results, what is stored, what runs again, and the overlap."""
 
 import dataclasses
-from collections import Counter
 from itertools import pairwise
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.memory import on_meta
 from megatron.errors import UserError
@@ -26,6 +24,7 @@ from megatron.tools.selfcheck.compare import (
 from tests.parallel.events import record_step
 from tests.parallel.exact import CP, EP, ETP, PP, SPLITS, TP, assemble
 from tests.parallel.test_memory import leftovers
+from tests.parallel.test_meta import Operators
 
 MODULES = "--recompute-granularity selective --recompute-modules"
 KEPT = "--recompute-granularity full --keep-attention-output"
@@ -78,21 +77,11 @@ def test_dropout_and_fp8_repeat(pool, flags, precision):
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-13)
 
 
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.counts[func.overloadpacket.__name__] += 1
-        return func(*args, **(kwargs or {}))
-
-
 def attention_calls(case, mesh):
     engine = build_engine(case, mesh)
-    with Calls() as calls:
+    with Operators() as operators:
         engine.step(random_batches(case.config, 1), 0, RATES)
-    return calls.counts["_scaled_dot_product_flash_attention_for_cpu"]
+    return operators.calls["_scaled_dot_product_flash_attention_for_cpu"]
 
 
 @pytest.mark.parametrize(("split", "once"), [("none", 2), ("seq2", 6)])
